@@ -1,0 +1,7 @@
+# The keys, their types and their defaults are in orchestrator/config/schema.py, and
+# `python -m orchestrator --help` lists them.
+defaults:
+  - schema
+  - model: tiny
+  - strategy: auto
+  - _self_

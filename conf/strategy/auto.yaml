@@ -1,0 +1,3 @@
+# The planner may use any kind of parallelism.
+name: auto
+uses: auto

@@ -1,0 +1,4 @@
+# Replicas of a pipeline of tensor-parallel groups.
+name: dp_pp_tp
+uses: [dp, pp, tp]
+zero: 0

@@ -1,0 +1,3 @@
+# Every GPU holds some of the layers.
+name: pp
+uses: [pp]

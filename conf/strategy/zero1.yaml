@@ -1,0 +1,4 @@
+# DDP with the optimizer's state sharded over the replicas.
+name: zero1
+uses: [dp]
+zero: 1

@@ -1,0 +1,38 @@
+"""Trains Hugging Face language models on a Ray cluster whose GPUs come and go.
+
+    config = load_config(["+strategy=dp_pp_tp_zero1", "train.steps=20"])
+    result = train(config)
+
+Importing this package loads neither torch, Ray nor Hydra.
+"""
+
+from collections.abc import Sequence
+from os import PathLike
+
+from orchestrator.config.schema import Config
+from orchestrator.record.result import Result, RunFailed
+from strategies import UserError
+
+__all__ = ["Config", "Result", "RunFailed", "UserError", "load_config", "train"]
+
+
+def load_config(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | PathLike[str] | None = None,
+    config_name: str | None = None,
+) -> Config:
+    """The checked config that these command-line overrides give. Raises `UserError`.
+
+    If `run.dir` names an earlier run, the overrides apply to that run's config.
+    """
+    from orchestrator.config.compose import compose_config
+
+    return compose_config(overrides, config_dir, config_name)
+
+
+def train(config: Config) -> Result:
+    """Trains until the run is done or is asked to stop. Raises `UserError` or `RunFailed`."""
+    from orchestrator.control.run import run
+
+    return run(config)

@@ -1,0 +1,77 @@
+"""`python -m orchestrator`: arguments in, an exit status out."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from orchestrator import Config, RunFailed, UserError, load_config, train
+from orchestrator.config.compose import options, sweep
+from orchestrator.config.values import KEYS, show, to_yaml
+
+ABOUT = """\
+Trains a Hugging Face language model on a Ray cluster.
+
+  python -m orchestrator +strategy=dp_pp_tp_zero1              a demonstration
+  python -m orchestrator model.path=ID data.path=FILE          your model, on your data
+  python -m orchestrator run.dir=FOLDER                        resumes a run"""
+
+
+def main(arguments: list[str]) -> int:
+    """0: done. 2: the request is wrong. 1: the run failed. 128 + N: stopped by signal N."""
+    args = _parser().parse_intermixed_args(arguments)
+    overrides = args.overrides[1:] if args.overrides[:1] == ["train"] else args.overrides
+    try:
+        runs = sweep(overrides) if args.multirun else [overrides]
+        configs = _load_all(runs, args.config_dir, args.config_name)
+        if args.cfg:
+            print("---\n".join(map(to_yaml, configs)), end="")
+            return 0
+        for number, config in enumerate(configs):
+            if len(runs) > 1:
+                print(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}", flush=True)
+            if stopped_by := train(config).signal:
+                return 128 + stopped_by
+    except (UserError, RunFailed) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _load_all(runs: list[list[str]], folder: str | None, name: str | None) -> list[Config]:
+    """A mistake in any run of a sweep is found before the first one starts."""
+    configs = [load_config(run, config_dir=folder, config_name=name) for run in runs]
+    for key, paths in {
+        "run.dir": [config.run.dir for config in configs],
+        "checkpoint.dir": [config.checkpoint.dir for config in configs],
+    }.items():
+        for number, path in enumerate(paths):
+            if path and paths.count(path) > 1:  # each run gets a numbered folder of its own
+                runs[number].append(f"{key}={Path(path, str(number))}")
+                configs[number] = load_config(runs[number], config_dir=folder, config_name=name)
+    return configs
+
+
+def _parser() -> argparse.ArgumentParser:
+    keys = [
+        f"  {f'{name}={show(key.default)}':<34}{key.metadata['meaning']}"
+        for name, key in KEYS.items()
+    ]
+    presets = [f"  {group}=NAME   {', '.join(options(group))}" for group in ("strategy", "model")]
+    parser = argparse.ArgumentParser(
+        prog="python -m orchestrator",
+        usage="%(prog)s [train] [key=value ...] [options]",
+        description=ABOUT,
+        epilog="\n".join(["presets:", *presets, "", "keys, with their defaults:", *keys]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-c", "--cfg", choices=["job"], help="print the config, and do not train")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
+    add("-cd", "--config-dir", metavar="DIR", help="a folder with presets of your own")
+    add("-cn", "--config-name", metavar="NAME", help="a file there to use in place of config.yaml")
+    add("-m", "--multirun", action="store_true", help="one run for each value: optim.lr=1e-4,1e-3")
+    return parser

@@ -1,0 +1,1 @@
+"""Everything that touches Ray: the embedded cluster, its inventory and the workers."""

@@ -1,0 +1,114 @@
+"""Which nodes have GPUs for this run, right now."""
+
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.connect import VIRTUAL_GPUS_PER_NODE
+from orchestrator.cluster.ray_internals import Gpu
+from orchestrator.config.schema import ClusterConfig
+from orchestrator.planner.shape import Node
+from strategies import UserError
+
+PROBE_SECONDS = 30
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    """Ray options for a process on that node which sees all its GPUs, as NCCL's fast paths need."""
+    variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    return {
+        "num_cpus": 0,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
+        "runtime_env": {"env_vars": variables},
+    }
+
+
+def _probe(paths: Sequence[Path]) -> tuple[list[Gpu], list[Path]]:
+    return ray_internals.local_gpus(), [path for path in paths if not path.exists()]
+
+
+def living_nodes() -> dict[str, dict[str, Any]]:
+    """Ray lists a killed node as alive for a while, but its raylet's port is closed at once."""
+
+    def refuses(node: dict[str, Any]) -> bool:
+        with socket.socket() as line:
+            line.settimeout(0.5)
+            try:
+                line.connect((node["NodeManagerAddress"], node["NodeManagerPort"]))
+            except OSError as error:
+                return isinstance(error, ConnectionRefusedError)
+        return False
+
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and not refuses(node)}
+
+
+class Inventory:
+    """Each node is asked once what GPUs it has, and whether it sees the run's files."""
+
+    def __init__(self, config: ClusterConfig, shared: Sequence[Path], *, demo: bool) -> None:
+        self._config, self._shared = config, shared
+        self._gpus_optional = config.device == "cpu" or (demo and config.device == "auto")
+        self._probed: dict[str, list[Gpu]] = {}
+
+    @staticmethod
+    def has_gpu_resource() -> bool:
+        return any(node["Resources"].get("GPU") for node in ray.nodes())
+
+    def largest_node(self) -> int:
+        """Its GPUs, free or not."""
+        return max(
+            self._stand_ins() or int(node["Resources"].get("GPU", 0)) for node in ray.nodes()
+        )
+
+    def _stand_ins(self) -> int:
+        """The virtual GPUs that each node counts as, on a cluster that has no GPU resource."""
+        if self._gpus_optional and not self.has_gpu_resource():
+            return self._config.gpus_per_node or VIRTUAL_GPUS_PER_NODE
+        return 0
+
+    def take(self) -> list[Node]:
+        living = living_nodes()
+        stand_ins = self._stand_ins()
+        counts = dict.fromkeys(living, stand_ins) if stand_ins else ray_internals.free_gpus()
+        usable = [node_id for node_id in sorted(living) if counts.get(node_id)]
+        self._probe_new(usable, living)
+
+        nodes = []
+        for node_id in filter(self._probed.__contains__, usable):
+            host, real = living[node_id]["NodeManagerHostname"], self._probed[node_id]
+            if real and self._config.device != "cpu":
+                nodes.append(Node(node_id, host, counts[node_id], False, *real[0][1:]))
+            elif self._config.device != "cuda":
+                nodes.append(Node(node_id, host, counts[node_id]))
+        # NCCL and gloo do not mix, so real GPUs push virtual ones out.
+        return [node for node in nodes if not node.virtual] or nodes
+
+    def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
+        probe = ray.remote(max_retries=0)(_probe)
+        answers = {
+            node_id: probe.options(**on_node(node_id)).remote(self._shared)
+            for node_id in node_ids
+            if node_id not in self._probed
+        }
+        ray.wait(list(answers.values()), num_returns=len(answers), timeout=PROBE_SECONDS)
+        for node_id, answer in answers.items():
+            host = living[node_id]["NodeManagerHostname"]
+            with suppress(ray.exceptions.RayError):  # a node that does not answer is left out
+                try:
+                    self._probed[node_id], missing = ray.get(answer, timeout=0)
+                except ray.exceptions.RayTaskError as error:
+                    raise UserError(
+                        f"The node {host} cannot run orchestrator. Install the same version on "
+                        f"every node. It said: {str(error).strip().splitlines()[-1]}"
+                    ) from None
+                if missing:
+                    raise UserError(
+                        f"The node {host} does not see {missing[0]}. Put run.dir, checkpoint.dir, "
+                        "data.cache_dir and the model on a file system that all nodes share."
+                    )

@@ -1,0 +1,86 @@
+"""The process that owns the embedded cluster's raylets.
+
+It takes a JSON command on each line of its input, and answers on a line of its output. The input
+closes when the driver ends, even by SIGKILL, and then it ends the cluster and removes its files.
+"""
+
+import json
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from ray.cluster_utils import Cluster
+
+NODE = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
+
+
+class Keeper:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._cluster = Cluster(shutdown_at_exit=True)
+        self._nodes: dict[str, Any] = {}
+
+    def start_head(self) -> str:
+        """A head asks cloud metadata addresses where it is, unless its home holds this file."""
+        home = self._folder / "home"
+        home.mkdir()
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        users_home = str(Path.home())
+        os.environ["HOME"] = str(home)
+        self._cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, **NODE)
+        os.environ["HOME"] = users_home
+        return self._cluster.address
+
+    def add_node(self, gpus: int, devices: list[str]) -> str:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
+        # Ray starts a spare process for each CPU, which a worker then takes.
+        node = self._cluster.add_node(num_cpus=max(gpus, 1), num_gpus=gpus, **NODE)
+        self._nodes[node.node_id] = node
+        return node.node_id
+
+    def kill_node(self, node_id: str) -> None:
+        node = self._nodes.pop(node_id)
+        started = [info.process.pid for infos in node.all_processes.values() for info in infos]
+        _kill([process for pid in started for process in _with_descendants(pid)])
+
+
+def _with_descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def main(folder: Path) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever Ray prints goes to the log
+    keeper = Keeper(folder)
+    try:
+        for line in sys.stdin:
+            command, *arguments = json.loads(line)
+            try:
+                answer = {"value": getattr(keeper, command)(*arguments)}
+            except Exception as error:
+                answer = {"error": f"{type(error).__name__}: {error}"}
+            answers.write(json.dumps(answer) + "\n")
+    finally:
+        descendants = psutil.Process().children(recursive=True)
+        _kill(descendants)
+        psutil.wait_procs(descendants, timeout=1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)  # Ray's exit handlers would wait for what is already gone
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,61 @@
+"""Every use of Ray's private parts. The cluster tests fail when an upgrade moves one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ray._private import ray_constants, state
+from ray._private.authentication_test_utils import reset_auth_token_state
+from ray._private.thirdparty import pynvml
+
+
+class Gpu(NamedTuple):
+    id: str
+    """As `CUDA_VISIBLE_DEVICES` names it."""
+    memory: int
+    bf16: bool
+
+
+def local_gpus() -> list[Gpu]:
+    """The real GPUs that this process may use, found without torch."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        if not handles:
+            return []
+        memory = min(pynvml.nvmlDeviceGetMemoryInfo(handle).total for handle in handles)
+        # torch's own test for bf16 counts emulation, which a T4 passes.
+        bf16 = all(pynvml.nvmlDeviceGetCudaComputeCapability(h)[0] >= 8 for h in handles)
+    finally:
+        pynvml.nvmlShutdown()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(handles)))))
+    ids = [name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")]
+    return [Gpu(name, memory, bf16) for name in ids]
+
+
+def free_gpus() -> dict[str, int]:
+    """By node id."""
+    free = state.available_resources_per_node()
+    return {node: int(resources.get("GPU", 0)) for node, resources in free.items()}
+
+
+@contextmanager
+def driver_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets variables for a while, even those that Ray has already read once and for all."""
+    before = {name: os.environ.get(name) for name in variables}
+    multi_host = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(variables)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    reset_auth_token_state()
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        ray_constants.ENABLE_RAY_CLUSTER = multi_host
+        reset_auth_token_state()

@@ -1,0 +1,106 @@
+"""The Ray actor that owns one GPU and runs one rank."""
+
+import os
+import queue
+import socket
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import ray
+
+from orchestrator.cluster import ray_internals
+from orchestrator.engine.job import Job, Report, TrainingError
+from strategies import Layout, UserError
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Literal["worker_died", "node_died", "out_of_memory", "error", "bad_request"]
+    detail: str
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every rank of one attempt is told."""
+
+    job: Job
+    layout: Layout
+    virtual: bool
+    start: Path | None
+    attempt: str
+
+
+class Worker:
+    """`train` takes one thread for good. The other methods answer at once, on others."""
+
+    def __init__(self) -> None:
+        self._ip = ray.util.get_node_ip_address()
+        self._listener: socket.socket | None = None
+        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        # gloo would pick its interface by the host's name, which need not be on Ray's network.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._ip for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def listen(self) -> tuple[str, int]:
+        """Where the ranks meet. The port is new for each attempt, so old messages cannot arrive."""
+        self._listener = socket.create_server((self._ip, 0), backlog=socket.SOMAXCONN)
+        return self._ip, self._listener.getsockname()[1]
+
+    def train(self, orders: Orders, rank: int, address: tuple[str, int]) -> Failure | None:
+        import torch
+
+        from orchestrator.engine import loop, rendezvous
+
+        try:
+            device = self._device(orders.virtual)
+            grid = rendezvous.join(orders.layout, rank, device, address, self._listener)
+            loop.train(
+                orders.job, grid, orders.start, orders.attempt, self._reports.put, self._stop.is_set
+            )
+        except UserError as error:
+            return Failure("bad_request", str(error), time.time())
+        except TrainingError as error:
+            return Failure("error", str(error), time.time())
+        except torch.OutOfMemoryError as error:
+            return Failure("out_of_memory", f"Rank {rank}: {error}", time.time())
+        except Exception:
+            return Failure("error", f"Rank {rank} failed.\n{traceback.format_exc()}", time.time())
+        return None
+
+    def reports(self, wait_seconds: float) -> list[Report]:
+        """All that are new, as soon as there is one."""
+        new = []
+        with suppress(queue.Empty):
+            new.append(self._reports.get(timeout=wait_seconds))
+            while True:
+                new.append(self._reports.get_nowait())
+        return new
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    @staticmethod
+    def _device(virtual: bool) -> Any:
+        import torch
+
+        if virtual:
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            raise UserError(
+                f"{socket.gethostname()} has a GPU that torch {torch.__version__} cannot use. "
+                "Install a CUDA build that suits its driver, or set cluster.device=cpu."
+            )
+        visible = [gpu.id for gpu in ray_internals.local_gpus()]
+        return torch.device("cuda", visible.index(str(ray.get_gpu_ids()[0])))

@@ -1,0 +1,1 @@
+"""Hydra in, typed and checked values out."""

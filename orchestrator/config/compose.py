@@ -1,0 +1,144 @@
+"""Command-line overrides and YAML files in, a checked `Config` out. The only user of Hydra."""
+
+import json
+from collections.abc import Sequence
+from itertools import product
+from os import PathLike
+from pathlib import Path
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.initialize import get_gh_backup, restore_gh_from_backup
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from orchestrator.config import resume
+from orchestrator.config.schema import Config
+from orchestrator.config.values import (
+    Values,
+    build,
+    flatten,
+    from_yaml,
+    nearest,
+    takes_text,
+    to_tree,
+)
+from strategies import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the folder inside the package, and a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+GROUPS = ("model", "strategy")
+FOLDER_KEYS = ("run.dir", "checkpoint.dir", "data.cache_dir")
+
+
+def options(group: str, folders: Sequence[Path] = (CONF,)) -> list[str]:
+    return sorted({file.stem for folder in folders for file in folder.glob(f"{group}/*.yaml")})
+
+
+def compose_config(
+    overrides: Sequence[str], config_dir: str | PathLike[str] | None, config_name: str | None
+) -> Config:
+    folders = [CONF, *([Path(config_dir).expanduser().resolve()] if config_dir else [])]
+    if not folders[-1].is_dir():
+        raise UserError(f"--config-dir names {config_dir}, which is not a folder.")
+    defaults = _compose([CONF], None, [])
+    values = _compose(folders, config_name, [_for_hydra(text, folders) for text in overrides])
+    named = {_key(text) for text in overrides}
+    named |= {key for key, value in values.items() if value != defaults.get(key)}
+    named |= {group for group in GROUPS if f"{group}.name" in named}
+
+    if values.get("model.path"):
+        if named & {"model.name", "model.architecture"}:
+            raise UserError("model.path and model=NAME both choose the model. Set only one.")
+        values |= {"model.name": None, "model.architecture": None}
+    build(values)  # the types are checked before anything is taken for a path
+    config = build(values | _absolute_paths(values))
+    if config.run.dir and Path(config.run.dir, resume.RUN_MARKER).is_file():
+        saved = from_yaml(Path(config.run.dir, resume.SAVED_CONFIG))
+        return resume.carry_over(saved, config, named)
+    return config
+
+
+def sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each run of a `--multirun`."""
+    choices = []
+    for text in overrides:
+        try:
+            parsed = OverridesParser.create().parse_override(text)
+        except HydraException:
+            parsed = None  # composing says what is wrong with it, unless it is plain text
+        if parsed and parsed.is_discrete_sweep():
+            key = parsed.get_key_element()
+            choices.append([f"{key}={value}" for value in parsed.sweep_string_iterator()])
+        else:
+            choices.append([text])
+    return [list(run) for run in product(*choices)]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _for_hydra(override: str, folders: Sequence[Path]) -> str:
+    """Makes `+` optional. Hydra then accepts any key, and the schema finds the misspelt ones."""
+    key, value = _key(override), override.partition("=")[2]
+    if "=" not in override:
+        raise UserError(f"{override} is neither a command nor key=value. See --help.")
+    if presets := options(key, folders) if key.isidentifier() else []:
+        if value not in presets:
+            raise UserError(
+                f"There is no {key} named {value}. {nearest(value, presets)}\n"
+                f"Choose from: {', '.join(presets)}."
+                + ("\nFor a Hugging Face id or folder, set model.path." if key == "model" else "")
+            )
+        return f"{key}={value}" if key in GROUPS else override
+    if key.isidentifier() and (hint := nearest(key, GROUPS)):
+        raise UserError(f"There is no key {key}. {hint}")
+    if takes_text(key) and value != "null" and not value.startswith(("[", "'", '"')):
+        value = json.dumps(value, ensure_ascii=False)  # paths hold spaces, brackets, and 007
+    return f"++{key}={value}"
+
+
+def _compose(folders: Sequence[Path], config_name: str | None, overrides: list[str]) -> Values:
+    ConfigStore.instance().store(name="schema", node=to_tree(Config()))
+    primary, *others = reversed(folders) if config_name else folders
+    search_path = json.dumps([f"file://{folder}" for folder in others], ensure_ascii=False)
+    callers_hydra = get_gh_backup()
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(primary), version_base="1.3"):
+            tree = compose(config_name or "config", [f"hydra.searchpath={search_path}", *overrides])
+        plain = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
+        reason = str(error).split("\nSee https://")[0].split("\n\nConfig search path")[0]
+        culprit = getattr(error, "override", None)
+        where = f"Cannot read {culprit.lstrip('+')}" if culprit else "Cannot compose the config"
+        raise UserError(f"{where}: {reason.strip()}") from None
+    finally:
+        restore_gh_from_backup(callers_hydra)
+    assert isinstance(plain, dict)
+    return flatten({str(name): section for name, section in plain.items()})
+
+
+def _absolute_paths(values: Values) -> Values:
+    """So that workers, and a resume from another folder, mean the same files."""
+
+    def absolute(key: str, path: str) -> str:
+        if "://" in path:
+            raise UserError(f"{key} must be a path on this machine, not the URL {path}.")
+        return str(Path(path).expanduser().resolve())
+
+    paths: Values = {key: absolute(key, values[key]) for key in FOLDER_KEYS if values.get(key)}
+    if data := values.get("data.path"):
+        files = [
+            absolute("data.path", path) for path in ([data] if isinstance(data, str) else data)
+        ]
+        paths["data.path"] = files if len(files) > 1 else files[0]
+    if (model := values.get("model.path")) and Path(model).expanduser().exists():
+        paths["model.path"] = absolute("model.path", model)
+    return paths

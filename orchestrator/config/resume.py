@@ -1,0 +1,49 @@
+"""What carries over when a run is resumed, and what may not change."""
+
+from collections.abc import Collection
+
+from orchestrator.config.schema import Config
+from orchestrator.config.values import KEYS, build, changed, show, to_values
+from strategies import UserError
+
+SAVED_CONFIG = "config.yaml"
+RUN_MARKER = "run.json"
+
+FIXED = (
+    *("model.path", "model.name", "model.architecture"),
+    *("data.path", "data.text_field", "data.seq_len", "data.pack"),
+    *("train.seed", "train.global_batch", "train.precision"),
+)
+# Setting one key of such a set drops what the earlier run had for the others.
+TOGETHER = (
+    {"train.steps", "train.epochs"},
+    {"model.name", "model.path"},
+    {"cluster.address", "cluster.nodes"},
+)
+
+
+def carry_over(saved: Config, new: Config, named: Collection[str]) -> Config:
+    """`saved`, with the keys and presets that the user has `named` taken from `new`."""
+    taken = {key for key in KEYS if key in named or key.split(".")[0] in named}
+    for keys in TOGETHER:
+        if taken & keys:
+            taken |= keys
+    taken |= {"run.dir", "train.max_minutes"}  # these belong to the command, not to the run
+    values = to_values(new)
+    return continuing(saved, changed(saved, {key: values[key] for key in taken}))
+
+
+def continuing(saved: Config, new: Config) -> Config:
+    """`new`, with what the run settled for `auto` at its start. Refuses a change of the run."""
+    before, values = to_values(saved), to_values(new)
+    for key in (*FIXED, "optim.lr"):
+        if values[key] == "auto":
+            values[key] = before[key]
+    for key in FIXED:
+        if values[key] != before[key]:
+            raise UserError(
+                f"{key} cannot change when a run is resumed: {new.run.dir} has "
+                f"{show(before[key])}, and this asks for {show(values[key])}. "
+                "Leave it as it was, or start a new run in another run.dir."
+            )
+    return build(values)

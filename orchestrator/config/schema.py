@@ -1,0 +1,120 @@
+"""Every key, with its type, its limits, its default and its meaning."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+
+class Limit(NamedTuple):
+    """The numbers that a key accepts: `low <= value < below`."""
+
+    text: str
+    low: float
+    below: float = float("inf")
+
+
+Count = Annotated[int, Limit("a whole number of at least 1", 1)]
+Natural = Annotated[int, Limit("a whole number of at least 0", 0, 2**63)]
+Length = Annotated[int, Limit("a whole number of at least 2", 2)]
+Positive = Annotated[float, Limit("a number above 0", 5e-324)]
+NonNegative = Annotated[float, Limit("a number of at least 0", 0)]
+Fraction = Annotated[float, Limit("a number from 0 to below 1", 0, 1)]
+Auto = Literal["auto"]
+Kind = Literal["dp", "pp", "tp"]
+
+
+def key(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str | None = key(None, "The shipped architecture that model=NAME chose")
+    path: str | None = key(None, "A Hugging Face id or folder. It takes the place of model=NAME")
+    architecture: dict[str, Any] | None = key(None, "The config.json fields that model=NAME sets")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | tuple[str, ...] | None = key(
+        None, "A text or JSONL file, or a list of them. Default: Python's own documentation"
+    )
+    text_field: str = key("text", "The field of a JSONL row that holds the text")
+    seq_len: Length | Auto = key("auto", "Tokens in a sequence. auto: the model's, up to 1,024")
+    pack: bool = key(True, "Fill sequences with several documents, kept apart in attention")
+    cache_dir: str | None = key(None, "Where tokens are kept. Default: tokens/ in run.dir")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count | None = key(None, "How long, in optimizer steps")
+    epochs: Positive | None = key(None, "How long, in passes over the data. Default: 1")
+    global_batch: Count = key(16, "Sequences in an optimizer step, under every layout")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
+        "auto", "Of the arithmetic. auto: bf16 where the GPUs have it, else fp16; fp32 on CPU"
+    )
+    seed: Natural = key(0, "Of the initial weights, the order of rows and dropout")
+    max_minutes: Positive | None = key(None, "Save and stop after this long")
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: NonNegative | Auto = key("auto", "AdamW's peak rate. auto: 2e-5 if pretrained, or by width")
+    betas: tuple[Fraction, Fraction] = key((0.9, 0.95), "AdamW's decay rates")
+    eps: Positive = key(1e-8, "AdamW's epsilon")
+    weight_decay: NonNegative = key(0.1, "Of parameters with two or more dimensions")
+    clip: NonNegative | None = key(1.0, "The largest global L2 norm of the gradient. 0: no limit")
+    schedule: Literal["constant", "linear", "cosine"] = key("cosine", "After the warm-up")
+    warmup_steps: Natural = key(0, "Steps over which the rate rises to optim.lr")
+    min_lr: NonNegative = key(0.0, "Where linear and cosine end")
+
+
+@dataclass(frozen=True)
+class StrategyConfig:
+    name: str = key("auto", "The preset that strategy=NAME chose")
+    uses: tuple[Kind, ...] | Auto = key("auto", "The kinds of parallelism that the preset asks for")
+    dp: Count | Auto = key("auto", "Replicas")
+    pp: Count | Auto = key("auto", "Pipeline ranks")
+    tp: Count | Auto = key("auto", "Ranks that split each layer, inside one node")
+    zero: Literal["auto", 0, 1] = key("auto", "The ZeRO stage")
+    micro_batch: Count | Auto = key("auto", "Sequences in one forward pass of a replica")
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    address: str | None = key(None, "A Ray address. Default: RAY_ADDRESS, else an embedded cluster")
+    nodes: Count | None = key(None, "Of the embedded cluster. Default: 1 with GPUs, else 2")
+    gpus_per_node: Count | None = key(None, "Default: the machine's GPUs, else 4 virtual ones")
+    device: Literal["auto", "cuda", "cpu"] = key("auto", "cpu makes every GPU a virtual one")
+
+
+@dataclass(frozen=True)
+class ElasticConfig:
+    max_restarts: Natural = key(3, "Failures in a row, with no new step between, that are survived")
+    wait_timeout_s: NonNegative | None = key(1800.0, "How long to wait for GPUs. null: for ever")
+    keep_pins: bool = key(False, "Keep pinned degrees after GPUs are lost, and wait for them")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: Natural | None = key(None, "Save at every multiple of this step")
+    every_minutes: NonNegative | None = key(10.0, "Save when the last save is this old")
+    keep: Count = key(2, "How many checkpoints stay")
+    dir: str | None = key(None, "A folder that all nodes share. Default: checkpoints/ in run.dir")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = key(None, "The run's folder; an earlier run's resumes it. Default: in runs/")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    elastic: ElasticConfig = ElasticConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    run: RunConfig = RunConfig()

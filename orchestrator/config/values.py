@@ -1,0 +1,134 @@
+"""Turning plain values into a `Config` and back, with a message for each kind of mistake."""
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import Field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import yaml
+
+from orchestrator.config.schema import Config
+from strategies import UserError
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+KEYS: dict[str, Field[Any]] = {
+    f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)
+}
+Values = dict[str, Any]
+"""By dotted key."""
+
+
+def to_values(config: Config) -> Values:
+    pairs = (key.split(".") for key in KEYS)
+    return {f"{part}.{name}": getattr(getattr(config, part), name) for part, name in pairs}
+
+
+def flatten(tree: Mapping[str, Any]) -> Values:
+    values = {}
+    for name, section in tree.items():
+        if isinstance(section, Mapping):
+            values |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            values[name] = section
+    return values
+
+
+def to_tree(config: Config) -> dict[str, Values]:
+    """Dictionaries and lists only."""
+    tree = {name: vars(getattr(config, name)) for name in SECTIONS}
+    return json.loads(json.dumps(tree))
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=True)
+
+
+def from_yaml(path: Path) -> Config:
+    try:
+        return build(flatten(yaml.safe_load(path.read_text(encoding="utf-8"))))
+    except (yaml.YAMLError, AttributeError, UserError) as error:
+        raise UserError(f"{path} is not a run's config as it was saved: {error}") from None
+
+
+def changed(config: Config, values: Values) -> Config:
+    return build(to_values(config) | values)
+
+
+def build(values: Values) -> Config:
+    """Checks every value. Keys that are left out get their defaults."""
+    sections: dict[str, Values] = {name: {} for name in SECTIONS}
+    for key, value in values.items():
+        if key not in KEYS:
+            raise UserError(f"There is no key {key}. {nearest(key, KEYS)} --help lists them all.")
+        section, name = key.split(".")
+        try:
+            sections[section][name] = _convert(value, KEYS[key].type)
+        except ValueError:
+            wanted = _describe(KEYS[key].type)
+            raise UserError(f"{key} must be {wanted}, not {show(value)}.") from None
+    config = Config(**{name: SECTIONS[name](**section) for name, section in sections.items()})
+    if config.train.steps and config.train.epochs:
+        raise UserError("train.steps and train.epochs both say how long to train. Set only one.")
+    if config.optim.lr != "auto" and config.optim.min_lr > config.optim.lr:
+        raise UserError(
+            f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
+        )
+    return config
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    names = list(known)
+    same_ending = [name for name in names if name.split(".")[-1] == word.split(".")[-1]]
+    matches = difflib.get_close_matches(word, same_ending or names, 1, 0 if same_ending else 0.5)
+    return f"Did you mean {matches[0]}?" if matches else ""
+
+
+def show(value: Any) -> str:
+    """As it would be typed."""
+    return value if isinstance(value, str) and value else json.dumps(value, default=str)
+
+
+def takes_text(key: str) -> bool:
+    return key in KEYS and str in (KEYS[key].type, *get_args(KEYS[key].type))
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, args = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        for option in args:
+            with suppress(ValueError):
+                return _convert(value, option)
+    elif origin is Annotated:
+        number, limit = _convert(value, args[0]), args[1]
+        if limit.low <= number < limit.below:
+            return number
+    elif origin is Literal:
+        if any(type(value) is type(option) and value == option for option in args):
+            return value
+    elif origin is tuple:
+        if isinstance(value, list | tuple) and value:
+            kinds = [args[0]] * len(value) if args[-1] is ... else args
+            return tuple(_convert(*pair) for pair in zip(value, kinds, strict=True))
+    elif type(value) is (origin or kind) and value != "":
+        return value
+    elif {kind, type(value)} == {int, float} and float(value).is_integer():  # 1e3 steps, or lr=1
+        return kind(value)
+    raise ValueError(value)
+
+
+def _describe(kind: Any) -> str:
+    origin, args = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return " or ".join(map(_describe, args))
+    if origin is Annotated:
+        return args[1].text
+    if origin is Literal:
+        return " or ".join(map(str, args))
+    if origin is tuple:
+        count = "" if args[-1] is ... else f" of {len(args)}"
+        return f"a list{count} (each {_describe(args[0])})"
+    return {str: "text", bool: "true or false", dict: "a mapping", NoneType: "null"}[origin or kind]

@@ -1,0 +1,1 @@
+"""The elastic loop: take inventory, plan, train, and start again when something happens."""

@@ -1,0 +1,63 @@
+"""From a config to a job: find the model, tokenise the data, and settle what was left open."""
+
+import math
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.config.values import Values, changed
+from orchestrator.data import cache
+from orchestrator.data.sequences import Sequences
+from orchestrator.engine.job import Job
+from orchestrator.engine.model import Model
+from orchestrator.record.folder import RunFolder
+from orchestrator.state.shelf import Shelf
+from strategies import UserError
+
+DEMONSTRATION_STEPS = 40
+LONGEST_DEFAULT_SEQUENCE = 1024
+
+
+def prepare(config: Config, model: Model, folder: RunFolder) -> Job:
+    config = changed(config, {"run.dir": str(folder.path)} | _settled(config, model))
+    root = Path(config.data.cache_dir or folder.path / "tokens")
+    tokens = cache.prepare(config.data, model.tokenizer, model.text_config.vocab_size, root)
+    folder.hold_to(tokens.name)
+    rows = (config.train.epochs or 0) * len(Sequences(tokens))
+    steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
+    weights = model.folder if model.pretrained else None
+    return Job(config, model.config, weights, tokens, steps, _open_shelf(config, folder))
+
+
+def _settled(config: Config, model: Model) -> Values:
+    values: Values = {}
+    text = model.text_config
+    positions = max(getattr(text, "max_position_embeddings", None) or 0, 0)
+    if config.data.seq_len == "auto":
+        values["data.seq_len"] = min(positions or math.inf, LONGEST_DEFAULT_SEQUENCE)
+    elif 0 < positions < config.data.seq_len and not getattr(text, "rope_parameters", None):
+        raise UserError(
+            f"data.seq_len={config.data.seq_len} is more than the model's {positions} positions. "
+            "Lower it."
+        )
+    if config.optim.lr == "auto":
+        # From scratch, the rate that works falls with the width: 3e-3 at 128, 3e-4 at 4,096.
+        from_scratch = 3e-3 * min(128 / getattr(text, "hidden_size", 128), 1) ** (2 / 3)
+        values["optim.lr"] = 2e-5 if model.pretrained else float(f"{from_scratch:.1e}")
+    if not config.train.steps and not config.train.epochs:
+        values |= {"train.epochs": 1} if config.data.path else {"train.steps": DEMONSTRATION_STEPS}
+    return values
+
+
+def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
+    def shelf_of(config: Config) -> Shelf:
+        path = Path(config.checkpoint.dir or folder.path / "checkpoints")
+        return Shelf(path, folder.run_id, config.checkpoint.keep)
+
+    shelf = shelf_of(config)
+    earlier = folder.saved_config and shelf_of(folder.saved_config).newest()
+    if not shelf.newest() and earlier:
+        raise UserError(
+            f"This run's checkpoints are in {earlier.parent}, not in {shelf.folder}. "
+            "Move them there first, or leave checkpoint.dir as it was."
+        )
+    return shelf

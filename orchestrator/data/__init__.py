@@ -1,0 +1,1 @@
+"""Files, then a token cache, then the rows of step N."""

@@ -1,0 +1,64 @@
+"""The rows of step N, as a function of the seed and N. There is no loader state."""
+
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.files import IGNORED
+
+
+class Row(NamedTuple):
+    """One sequence, without padding. Positions restart at each document."""
+
+    ids: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    labels: NDArray[np.int32]
+    """Shifted: what follows each token. The last token of a document has no target."""
+
+
+class Sequences:
+    """A token cache, opened for reading."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokens = np.memmap(folder / "tokens", dtype="<i4", mode="r").reshape(-1, 2)
+        self._spans = np.load(folder / "spans.npy", mmap_mode="r")
+        self._bounds = np.load(folder / "bounds.npy", mmap_mode="r")
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    @property
+    def tokens(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, number: int) -> Row:
+        spans = self._spans[self._bounds[number] : self._bounds[number + 1]]
+        ids, labels = np.concatenate([self._tokens[start : start + n] for start, n in spans]).T
+        positions = np.concatenate([np.arange(n, dtype=np.int32) for _, n in spans])
+        return Row(ids, positions, np.roll(np.where(positions == 0, IGNORED, labels), -1))
+
+    def batch(self, step: int, size: int, seed: int) -> list[Row]:
+        """Steps count from 1. They take the shuffled epochs end to end, so one may span two."""
+        places = (divmod(count, len(self)) for count in range((step - 1) * size, step * size))
+        return [self[shuffled(place, len(self), f"{seed} {epoch}")] for epoch, place in places]
+
+
+def shuffled(place: int, count: int, key: str) -> int:
+    """Entry `place` of a permutation of `range(count)`, found without making the rest.
+
+    A Feistel network permutes a range of 4^k numbers, and is applied until the result is below
+    `count`. Unlike a library's generator, it cannot change under a run that is resumed.
+    """
+    bits = (count.bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = place >> bits, place & mask
+        for turn in range(6):
+            noise = blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        place = left << bits | right
+        if place < count:
+            return place

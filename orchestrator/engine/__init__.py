@@ -1,0 +1,1 @@
+"""One rank's training. It runs without Ray and Hydra."""

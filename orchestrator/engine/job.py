@@ -1,0 +1,51 @@
+"""What the driver and a rank tell each other. Nothing here needs torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.state.shelf import Progress, Shelf
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run, with every `auto` outside the strategy settled. The same under every layout."""
+
+    config: Config
+    model: Any
+    """The `transformers` config."""
+    weights: Path | None
+    """None: initialise from the seed."""
+    tokens: Path
+    steps: int
+    shelf: Shelf
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Every rank holds its state, and training starts after this step."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A line of metrics.jsonl."""
+
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A sealed draft. The driver publishes it, having recorded every step that is in it."""
+
+    draft: Path
+    progress: Progress
+
+
+Report = Ready | Stepped | Saved
+
+
+class TrainingError(Exception):
+    """Training cannot go on, and the message says why without a traceback."""

@@ -1,0 +1,153 @@
+"""One rank's state, and the one training step that every layout uses."""
+
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator.data.files import IGNORED
+from orchestrator.data.sequences import Sequences
+from orchestrator.engine import optimizer
+from orchestrator.engine.batches import micro_batches
+from orchestrator.engine.job import Job
+from orchestrator.engine.memory import meter_for
+from orchestrator.engine.model import DTYPES
+from orchestrator.state.boxes import MODEL, Box, Source
+from orchestrator.state.checkpoint import Checkpoint
+from orchestrator.state.pretrained import Pretrained
+from orchestrator.state.seeded import Seeded
+from orchestrator.state.shelf import Progress
+from strategies import gradients
+from strategies.compose import compose
+from strategies.grid import Grid
+from strategies.pipeline import Pipeline
+from strategies.stage import MicroBatch
+from strategies.vocabulary import cross_entropy
+
+
+class Requests(NamedTuple):
+    """What any rank may ask of all. It travels with the loss, so all act at the same step."""
+
+    save: bool = False
+    stop: bool = False
+
+
+class Trainer:
+    """Every rank of the grid makes the same calls in the same order."""
+
+    def __init__(self, job: Job, grid: Grid) -> None:
+        self.job, self.grid = job, grid
+        self.progress = Progress()
+        self._sequences = Sequences(job.tokens)
+        self._meter = meter_for(grid.device)
+        self._scaled = job.config.train.precision == "fp16"
+
+        def allocate(count: int) -> Tensor:
+            return torch.zeros(count, device=grid.device)
+
+        self.stages = compose(job.model, grid, DTYPES[job.config.train.precision], allocate)
+        self.shards = [optimizer.Shard(w, allocate) for stage in self.stages for w in stage.weights]
+        for layer in (layer for stage in self.stages for layer in stage.layers):
+            layer.register_forward_hook(lambda *_: self._meter.sample())
+
+    def boxes(self, *, moments: bool = True, once: bool = False) -> Iterator[Box]:
+        """This rank's state. With `once`, the ranks together give each box a single time."""
+        for shard in self.shards:
+            for piece, box in shard.boxes(moments=moments):
+                if not once or piece.is_first_copy(self.grid):
+                    yield box
+        for stage in self.stages:
+            for name, buffer in stage.kept_buffers(once=once).items():
+                yield Box.whole(MODEL + name, buffer)
+
+    def restore(self, checkpoint: Path | None) -> None:
+        """Fills the state from a checkpoint or, without one, as it is at the start of the run."""
+        job = self.job
+        source: Source
+        if checkpoint:
+            source = saved = Checkpoint(checkpoint)
+            self.progress = saved.progress
+        else:
+            seed = job.config.train.seed
+            source = Pretrained(job.model, job.weights) if job.weights else Seeded(job.model, seed)
+            self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
+        for box in self.boxes(moments=bool(checkpoint)):
+            source.fill(box)
+
+    def step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
+        """Returns the step's metrics and all ranks' requests, the same on every rank."""
+        started = time.perf_counter()
+        train, optim = self.job.config.train, self.job.config.optim
+        step, scale = self.progress.step + 1, self.progress.loss_scale
+        rows = self._sequences.batch(step, train.global_batch, train.seed)
+        targets = sum(int((row.labels != IGNORED).sum()) for row in rows)
+        batches = micro_batches(rows, self.grid, f"{train.seed} {step}")
+
+        loss = self._forward_and_backward(batches, scale / max(targets, 1))
+        held = [
+            (piece, gradient)
+            for shard in self.shards
+            if (gradient := shard.gradient) is not None
+            for piece in shard.weight.pieces
+        ]
+        gradients.add_up_partial(held, self.grid)
+        squared_norm = gradients.squared_norm(held, self.grid)
+        # The step's one wait for the device. Past it, every collective of the step has finished,
+        # so a failed one cannot leave garbage in the weights.
+        losses, squares, peaks, saves, stops = self._tell_all(
+            loss, squared_norm, self._meter.take_peak(), *asked
+        )
+
+        norm = math.sqrt(sum(squares)) / scale
+        finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
+        if finite:
+            excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
+            optimizer.update(self.shards, optim, lr, self.progress.updates, scale * excess)
+        for shard in self.shards:
+            shard.parameter.grad = None
+        self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
+
+        seconds, tokens = time.perf_counter() - started, sum(len(row.ids) for row in rows)
+        metrics = {
+            "step": step,
+            "time": time.time(),
+            "loss": sum(losses) / max(targets, 1),
+            "grad_norm": norm,
+            "lr": lr,
+            "tokens": tokens,
+            "target_tokens": targets,
+            "step_seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "gpus": self.grid.layout.gpus,
+            "peak_memory_gib": max(peaks) / 2**30,
+        }
+        metrics |= {"loss_scale": scale} if self._scaled else {}
+        metrics |= {} if finite else {"skipped": True}
+        return metrics, Requests(save=any(saves), stop=any(stops))
+
+    def _forward_and_backward(self, batches: list[MicroBatch], weight: float) -> Tensor:
+        """Returns this rank's share of the loss, summed over target tokens."""
+        total = torch.zeros((), dtype=torch.float64, device=self.grid.device)
+        group, vocabulary = self.grid["tp"], self.job.model.get_text_config().vocab_size
+
+        def loss(batch: MicroBatch, logits: Tensor) -> Tensor:
+            summed = cross_entropy(logits, batch.labels, group, vocabulary)
+            self._meter.sample()
+            if group.index == 0:
+                total.add_(summed.detach())
+            return summed * weight
+
+        Pipeline(self.stages, self.grid, batches, loss).run()
+        return total
+
+    def _tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
+        """Each of the numbers as every rank has it."""
+        device = self.grid.device
+        mine = torch.stack(
+            [torch.as_tensor(n, dtype=torch.float64, device=device) for n in numbers]
+        )
+        return self.grid["world"].all_gather(mine[None]).T.tolist()

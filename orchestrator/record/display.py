@@ -1,0 +1,77 @@
+"""What the user sees: a progress bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 5
+PLACEMENT_LINES = 16
+
+
+class Display:
+    def __init__(self) -> None:
+        # No markup: paths and messages hold users' text.
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._recent: deque[float] = deque(maxlen=20)
+        self._last_line = -float("inf")
+
+    def say(self, text: str, topic: str = "") -> None:
+        self._console.print(f"{topic:<7} {text}".replace("\n", f"\n{'':8}") if topic else text)
+
+    def plan(self, title: str, reason: str, stages: Sequence[str], workers: list[Any]) -> None:
+        """A line for each TP group, under the name of its node."""
+        lines = []
+        for (node, host), here in groupby(workers, key=lambda w: (w["node"], w["host"])):
+            lines.append(f"node {node[:8]} on {host}")
+            for (dp, pp, cp), group in groupby(here, key=lambda w: (w["dp"], w["pp"], w["cp"])):
+                ranks = [worker["rank"] for worker in group]
+                part = f"  part {cp} of each sequence" if workers[-1]["cp"] else ""
+                who = (
+                    f"TP group of ranks {ranks[0]}-{ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}"
+                )
+                lines.append(f"  replica {dp}  stage {pp} ({stages[pp]}){part}  {who}")
+        if len(lines) > PLACEMENT_LINES + 1:
+            lines[PLACEMENT_LINES:] = ["  ... events.jsonl lists every rank"]
+        self.say("\n".join([title, reason, *lines]), "Plan")
+
+    def step(self, metrics: dict[str, Any], steps: int) -> None:
+        step = metrics["step"]
+        self._recent.append(metrics["step_seconds"])
+        left = timedelta(seconds=round(median(self._recent) * (steps - step)))
+        count = f"step {step:>{len(str(steps))}}/{steps}"
+        figures = (
+            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        )
+        if metrics.get("skipped"):
+            self.say(f"Step {step} changed nothing, as its gradient was not finite.")
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            bar = self._bar or self._start_bar(steps)
+            bar.update(bar.task_ids[0], completed=step, description=count, figures=figures)
+        elif step == steps or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(f"{count}  {figures}")
+
+    def end_steps(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+        self._recent.clear()
+
+    def _start_bar(self, steps: int) -> Progress:
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[figures]}"),
+        )
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=4)
+        self._bar.add_task("", total=steps, figures="")
+        self._bar.start()
+        return self._bar

@@ -1,0 +1,134 @@
+"""The run folder: its lock, its config, its logs and its plan."""
+
+import fcntl
+import json
+import math
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.resume import RUN_MARKER, SAVED_CONFIG
+from orchestrator.config.schema import Config
+from orchestrator.config.values import from_yaml, to_yaml
+from strategies import UserError
+
+VERSION = 1
+LOCK = ".lock"
+OUR_NAMES = (SAVED_CONFIG, "plan.json", "metrics.jsonl", "events.jsonl", "checkpoints", "model")
+
+
+class RunFolder:
+    """Only the driver writes here, apart from the ranks' drafts of checkpoints."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.saved_config: Config | None = None
+        self._identity = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
+        if (path / RUN_MARKER).exists():
+            self._identity = json.loads((path / RUN_MARKER).read_bytes())
+            if (version := self._identity["version"]) != VERSION:
+                raise UserError(f"{path} has format {version}. Upgrade orchestrator to open it.")
+            self.saved_config = from_yaml(path / SAVED_CONFIG)
+        elif taken := [name for name in OUR_NAMES if _holds_something(path / name)]:
+            raise UserError(
+                f"{path} is not a run, and its {taken[0]} would be overwritten. "
+                "Choose another run.dir."
+            )
+
+    @classmethod
+    @contextmanager
+    def open(cls, wanted: str | None) -> Iterator["RunFolder"]:
+        """Holds the folder's lock, which the kernel frees however the driver ends.
+
+        A folder that is made here is removed again if no run begins in it.
+        """
+        name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+        path = Path(wanted or f"runs/{name}").resolve()
+        new = [folder for folder in (path, *path.parents) if not folder.exists()]
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            lock = (path / LOCK).open("a")
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}. Set run.dir.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"The run in {path} is still going, under another driver. "
+                    "Stop that one first, or choose another run.dir."
+                ) from None
+            try:
+                yield cls(path)
+            finally:
+                if new and not (path / RUN_MARKER).exists():
+                    shutil.rmtree(path)
+                    with suppress(OSError):
+                        for parent in new[1:]:
+                            parent.rmdir()
+
+    @property
+    def run_id(self) -> str:
+        return str(self._identity["id"])
+
+    def hold_to(self, tokens: str) -> None:
+        """Refuses to go on with other tokens than those that the run began with."""
+        if self._identity.setdefault("tokens", tokens) != tokens:
+            raise UserError(
+                f"The data or the tokenizer has changed since the run in {self.path} began "
+                f"(its tokens were {self._identity['tokens']}, and now are {tokens}). "
+                "Put the earlier files back, or start a new run in another run.dir."
+            )
+
+    def begin(self, config: Config) -> None:
+        """From here on the folder is a run, which can be resumed."""
+        self._replace(SAVED_CONFIG, to_yaml(config))
+        self._replace(RUN_MARKER, json.dumps(self._identity, indent=2))
+
+    def write_plan(self, plan: dict[str, Any]) -> None:
+        self._replace("plan.json", json.dumps(plan, indent=2))
+
+    def event(self, step: int, kind: str, **fields: Any) -> None:
+        self._append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, **fields})
+
+    def metrics(self, line: dict[str, Any]) -> None:
+        """JSON has no NaN, so a number that is not finite is written as null."""
+        self._append("metrics.jsonl", {k: v if math.isfinite(v) else None for k, v in line.items()})
+
+    def loss_at(self, step: int) -> float | None:
+        loss = None
+        with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open() as file:
+            for line in file:
+                if line.startswith(f'{{"step": {step},') and line.endswith("}\n"):
+                    loss = json.loads(line)["loss"]
+        return loss
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        """An empty folder that becomes model/ if the block finishes."""
+        draft, model = self.path / ".model-draft", self.path / "model"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+            shutil.rmtree(model, ignore_errors=True)
+            draft.rename(model)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _replace(self, name: str, text: str) -> None:
+        draft = self.path / f".{name}.draft"
+        draft.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
+        draft.replace(self.path / name)
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        with (self.path / name).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.glob("[!.]*")) if path.is_dir() else path.exists()

@@ -1,0 +1,119 @@
+"""One checkpoint, in the format of `torch.distributed.checkpoint`.
+
+Ranks write and read their own boxes without talking to each other, a bounded part at a time.
+"""
+
+import io
+import json
+import os
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from orchestrator.state.boxes import Box
+from orchestrator.state.shelf import Progress, read_progress
+from strategies import UserError
+
+PART_BYTES = 64 * 2**20
+METADATA = ".metadata"
+
+
+def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
+    """One rank's file, and a list of what is in it for `seal`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    entries = []
+    with _data_file(folder, rank).open("wb") as file:
+        for part in (part for box in boxes for part in box.in_parts(PART_BYTES)):
+            # Through memory: torch.save would hide a full disk behind an error of its own.
+            encoded = io.BytesIO()
+            torch.save(part.data.to("cpu", copy=True).contiguous(), encoded)
+            where = (part.offset, tuple(part.data.shape), file.tell(), encoded.tell())
+            entries.append((part.name, part.shape, str(part.data.dtype), *where))
+            file.write(encoded.getbuffer())
+        _to_disk(file)
+    _data_file(folder, rank).with_suffix(".json").write_text(json.dumps(entries))
+
+
+def seal(folder: Path, ranks: int) -> None:
+    """Joins all ranks' lists into the metadata. Call it once, when every rank has written."""
+    tensors: dict[str, Any] = {}
+    places = {}
+    for data_file in (_data_file(folder, rank) for rank in range(ranks)):
+        listing = data_file.with_suffix(".json")
+        for name, shape, dtype, offset, size, start, length in json.loads(listing.read_text()):
+            properties = dcp.TensorProperties(getattr(torch, dtype.removeprefix("torch.")))
+            tensors.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
+            tensors[name].chunks.append(dcp.ChunkStorageMetadata(*map(torch.Size, (offset, size))))
+            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(data_file.name, start, length)
+        listing.unlink()
+    with (folder / METADATA).open("wb") as file:
+        pickle.dump(dcp.Metadata(tensors, storage_data=places, version="1.0.0"), file)
+        _to_disk(file)
+
+
+class Checkpoint:
+    """Fills any box from a checkpoint that was written under any layout."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.progress: Progress = read_progress(folder)
+        try:
+            with (folder / METADATA).open("rb") as file:
+                self._metadata = _MetadataUnpickler(file).load()
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise self._damaged(error) from None
+
+    def fill(self, box: Box) -> None:
+        tensor = self._metadata.state_dict_metadata.get(box.name)
+        if tensor is None or tensor.size != box.shape:
+            raise self._damaged(f"it has no {box.name} of shape {box.shape}")
+        filled = 0
+        for chunk in tensor.chunks:
+            if common := box.overlap(chunk.offsets, chunk.sizes):
+                here, there = common
+                filled += box.data[here].copy_(self._read(box.name, chunk.offsets)[there]).numel()
+        if filled != box.data.numel():
+            raise self._damaged(f"a part of {box.name} is missing")
+
+    def _read(self, name: str, offset: torch.Size) -> torch.Tensor:
+        place = self._metadata.storage_data[dcp.MetadataIndex(name, offset)]
+        try:
+            with (self._folder / place.relative_path).open("rb") as file:
+                file.seek(place.offset)
+                return torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
+        except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):
+            raise self._damaged(f"{place.relative_path} cannot be read") from None
+
+    def _damaged(self, reason: object) -> UserError:
+        return UserError(
+            f"The checkpoint {self._folder} is damaged: {reason}. "
+            "Move it away to resume from the one before."
+        )
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Admits the classes of torch's metadata, so that a checkpoint cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (
+            (module == dcp.__name__ and name in {*dcp.__all__, "_MEM_FORMAT_ENCODING"})
+            or (module, name) == (_StorageInfo.__module__, _StorageInfo.__name__)
+            or (module, name) in {("torch", "Size"), ("torch.serialization", "_get_layout")}
+            or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype))
+        ):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"its metadata asks for {module}.{name}")
+
+
+def _data_file(folder: Path, rank: int) -> Path:
+    return folder / f"__{rank}_0.distcp"
+
+
+def _to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,61 @@
+"""Writing a model as `transformers` loads it, one file's worth of tensors in memory at a time."""
+
+import json
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from orchestrator.state.boxes import MODEL, Box, Source
+from orchestrator.state.pretrained import INDEX, SINGLE_FILE
+from strategies.skeleton import find_layers, skeleton, unit_of
+
+FILE_BYTES = 2 * 2**30
+
+
+def export(
+    config: Any, source: Source, dtype: torch.dtype, folder: Path, file_bytes: int = FILE_BYTES
+) -> None:
+    model = skeleton(config)
+    once = dict(model.named_parameters()) | dict(model.named_buffers())  # without tied twins
+    tensors = {
+        name: tensor.to("meta", dtype if isinstance(once[name], torch.nn.Parameter) else None)
+        for name, tensor in model.state_dict().items()
+        if name in once
+    }
+    files = _share_out(tensors, find_layers(model)[0], file_bytes)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        filled = {name: torch.empty_like(tensors[name], device="cpu") for name in names}
+        for name, tensor in filled.items():
+            source.fill(Box.whole(MODEL + name, tensor))
+        as_in_files = revert_weight_conversion(model, filled)
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
+        dense = {name: tensor.contiguous() for name, tensor in as_in_files.items()}
+        save_file(dense, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(dense, file)
+    if len(files) > 1:
+        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+        index = {"metadata": metadata, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
+    model.config.save_pretrained(folder)
+
+
+def _share_out(tensors: dict[str, Tensor], layers: str, file_bytes: int) -> list[list[str]]:
+    """A layer stays in one file, because its tensors may be joined or split on the way there."""
+    files: list[list[str]] = []
+    room = 0
+    for _, group in groupby(tensors, key=lambda name: unit_of(name, layers)):
+        names = list(group)
+        size = sum(tensors[name].nbytes for name in names)
+        if size > room or not files:
+            files.append([])
+            room = file_bytes
+        files[-1] += names
+        room -= size
+    return files

@@ -1,0 +1,9 @@
+"""Ways to split an unmodified `transformers` model over GPUs. Start reading at `compose`.
+
+What is exported here needs only the standard library.
+"""
+
+from strategies.errors import UserError
+from strategies.layout import Layout
+
+__all__ = ["Layout", "UserError"]

@@ -1,0 +1,102 @@
+"""Finding the attention and feed-forward blocks of a layer, and how each can be split.
+
+A block is a module with projections that are split by their outputs (columns) and a last one that
+is split by its inputs (rows). The family's own `base_model_tp_plan` says which are which, and the
+usual names stand in where it says nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+KEY_OR_VALUE = {"k_proj", "v_proj", "key", "value", "wk", "wv"}
+FUSED_QKV = {"qkv_proj", "c_attn", "Wqkv"}  # all queries, then all keys, then all values
+FUSED_BY_HEAD = {"query_key_value"}  # query, key and value of one head, then of the next
+FUSED_GATE_UP = {"gate_up_proj", "input_linear"}
+COLUMNS = {
+    *(KEY_OR_VALUE | FUSED_QKV | FUSED_BY_HEAD | FUSED_GATE_UP),
+    *("q_proj", "query", "wq", "gate_proj", "up_proj", "w1", "w3"),
+    *("c_fc", "fc1", "fc_in", "dense_h_to_4h"),
+}
+ROWS = {
+    *("o_proj", "out_proj", "wo", "dense", "c_proj", "down_proj", "w2"),
+    *("fc2", "fc_out", "dense_4h_to_h", "output_linear"),
+}
+HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
+
+
+@dataclass(frozen=True)
+class Block:
+    module: nn.Module
+    columns: dict[str, nn.Module]
+    rows: dict[str, nn.Module]
+    heads: int
+    """0 for a feed-forward block."""
+    kv_heads: int
+    gathered: bool
+    """The work between the projections needs all columns, so only the projections are split."""
+
+
+def output_dim(projection: nn.Module) -> int:
+    """The dimension of a projection's weight that runs over its outputs."""
+    return 1 if isinstance(projection, Conv1D) else 0
+
+
+def find_blocks(model: Any, layer: nn.Module) -> list[Block]:
+    config = model.config.get_text_config()
+    plan = {
+        pattern.rpartition("*.")[2]: style
+        for pattern, style in (config.base_model_tp_plan or {}).items()
+    }
+    blocks = []
+    for path, module in layer.named_modules():
+        styles = {
+            name: plan.get(f"{path}.{name}".lstrip("."), _usual_style(name))
+            for name, child in module.named_children()
+            if isinstance(child, nn.Linear | Conv1D)
+        }
+        columns = {n: module.get_submodule(n) for n, s in styles.items() if s.startswith("colwise")}
+        rows = {n: module.get_submodule(n) for n, s in styles.items() if s.startswith("rowwise")}
+        if columns and rows:
+            heads, kv_heads = _count_heads(module, config)
+            block = Block(module, columns, rows, heads, kv_heads, gathered=False)
+            gathered = module is not layer and _needs_all_columns(block, styles, model)
+            blocks.append(Block(module, columns, rows, heads, kv_heads, gathered))
+    return blocks
+
+
+def _usual_style(name: str) -> str:
+    return "colwise" if name in COLUMNS else "rowwise" if name in ROWS else ""
+
+
+def _count_heads(module: nn.Module, config: Any) -> tuple[int, int]:
+    if not any(word in type(module).__name__ for word in ("Attention", "Attn", "MLA")):
+        return 0, 0
+
+    def first(names: tuple[str, ...]) -> int:
+        counts = (getattr(owner, name, None) for owner in (module, config) for name in names)
+        return next((count for count in counts if isinstance(count, int)), 0)
+
+    heads = first(HEAD_COUNTS) or 1
+    if groups := getattr(module, "num_key_value_groups", 0):
+        return heads, heads // groups
+    return heads, first(KV_HEAD_COUNTS) or heads
+
+
+def _needs_all_columns(block: Block, styles: dict[str, str], model: Any) -> bool:
+    if block.heads and not model._supports_sdpa and not model._supports_attention_backend:
+        return True  # older attention code, with ALiBi slopes and the like for every head
+    if block.heads != block.kv_heads and FUSED_BY_HEAD & block.columns.keys():
+        return True
+    fused = FUSED_QKV | FUSED_GATE_UP
+    if any("gather" in style and name not in fused for name, style in styles.items()):
+        return True
+    if "mla_kv_a_proj" in styles.values():
+        return False  # what is left whole in latent attention comes before the heads
+    split = {p for m in (*block.columns.values(), *block.rows.values()) for p in m.parameters()}
+    # A scalar or a norm over one head serves any number of heads. Anything else spans them all.
+    harmless = {(), (1,), (getattr(block.module, "head_dim", 1),)}
+    return any(p not in split and p.shape not in harmless for p in block.module.parameters())

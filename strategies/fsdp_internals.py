@@ -1,0 +1,52 @@
+"""Every use of FSDP2's private parts. The parity tests fail when an upgrade moves one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _group(unit: Any) -> Any:
+    """None for a unit without parameters of its own."""
+    return unit._get_fsdp_state()._fsdp_param_group
+
+
+def give_memory(unit: nn.Module, allocate: Callable[[int], Tensor]) -> None:
+    """Moves a unit's shards off the meta device, into memory that FSDP2 will not swap for its own.
+
+    FSDP2 gathers from a padded buffer, and the parameter is a view of its start. Left to itself it
+    would copy an uneven shard into a new buffer, and so detach it from ours.
+    """
+    for param in _group(unit).fsdp_params if _group(unit) else []:
+        padded = allocate(param.padded_sharded_param_size.numel())
+        shard = padded[: param.sharded_size.numel()].view(param.sharded_size)
+        trained = param.sharded_param.requires_grad
+        param.sharded_param = nn.Parameter(param.to_sharded_dtensor(shard), requires_grad=trained)
+        param._sharded_param_data = padded
+        param._setattr_on_modules(param.sharded_param)
+
+
+def reduce_unused_gradients_too(unit: nn.Module) -> None:
+    """Makes a parameter that this rank's rows did not reach join the reduction, with zeros.
+
+    FSDP2 would leave it out, and ranks that took different branches would add up unrelated numbers.
+    """
+    if not (group := _group(unit)):
+        return
+    post_backward = group.post_backward
+
+    def with_all_gradients(*args: Any) -> None:
+        params = [p for p in group.fsdp_params if p.sharded_param.requires_grad]
+        if group.reduce_grads and all(hasattr(p, "_unsharded_param") for p in params):
+            accumulating = any(p.unsharded_accumulated_grad is not None for p in params)
+            for param in params:
+                whole = param.unsharded_param
+                if param.unsharded_accumulated_grad is None:
+                    if whole.grad is None:
+                        whole.grad = torch.zeros_like(whole)
+                    if accumulating:  # one reduction takes one dtype
+                        param.to_accumulated_grad_if_needed()
+        post_backward(*args)
+
+    group.post_backward = with_all_gradients

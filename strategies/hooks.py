@@ -1,0 +1,42 @@
+"""Changing the activation on its way into or out of a module, however the module is called."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+Change = Callable[[Tensor], Tensor]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _keyword_of_activation(kwargs: dict[str, Any]) -> str:
+    if "hidden_states" in kwargs:
+        return "hidden_states"
+    return next(key for key, value in kwargs.items() if isinstance(value, Tensor))
+
+
+def activation_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    activation: Tensor = args[0] if args else kwargs[_keyword_of_activation(kwargs)]
+    return activation
+
+
+def before(module: nn.Module, change: Change) -> None:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        key = _keyword_of_activation(kwargs)
+        return args, kwargs | {key: change(kwargs[key])}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def after(module: nn.Module, change: Change) -> None:
+    def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
+        return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+
+    module.register_forward_hook(hook)
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Changes one module and not its class. Its name, its parameters and its hooks stay."""
+    module.forward = forward

@@ -1,0 +1,85 @@
+"""The one value that says how a run is split, and the arithmetic of its ranks."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
+Recompute = Literal["none", "selective", "full"]
+Offload = Literal["none", "cpu", "disk"]
+
+
+class Position(NamedTuple):
+    """A rank's index along each axis, from the outermost axis to the innermost.
+
+    Consecutive ranks share a node. So TP, which talks the most, stays inside one, and the pipeline,
+    which talks the least, is the first to cross between nodes.
+    """
+
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How the model and the batch are split. No field changes the mathematics of a step."""
+
+    dp: int = 1
+    pp: int = 1
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    zero: int = 0
+    shard: int = 1
+    """How many replicas share one copy of the state. Fewer than `dp` is HSDP."""
+    micro_batch: int = 1
+    sequence_parallel: bool = False
+    pp_schedule: Schedule = "1f1b"
+    recompute: Recompute = "none"
+    offload: Offload = "none"
+    stages: tuple[int, ...]
+    """How many layers each stage has. Stage `i` runs on pipeline rank `i % pp`."""
+
+    def __post_init__(self) -> None:
+        if self.dp % self.shard or self.dp % self.ep or len(self.stages) % self.pp:
+            raise ValueError(f"shard and ep must divide dp, and pp the number of stages: {self}")
+
+    @property
+    def gpus(self) -> int:
+        return self.dp * self.pp * self.tp * self.cp
+
+    def position(self, rank: int) -> Position:
+        rank, tp = divmod(rank, self.tp)
+        rank, cp = divmod(rank, self.cp)
+        pp, dp = divmod(rank, self.dp)
+        return Position(pp, dp, cp, tp)
+
+    def layers_of(self, stage: int) -> range:
+        first = sum(self.stages[:stage])
+        return range(first, first + self.stages[stage])
+
+    def stages_of(self, pp_rank: int) -> range:
+        return range(pp_rank, len(self.stages), self.pp)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"stages": list(self.stages)}
+
+    def __str__(self) -> str:
+        degrees = {"DP": self.dp, "PP": self.pp, "TP": self.tp, "CP": self.cp}
+        split = " × ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one GPU"
+        extras = {
+            f"ZeRO-{self.zero}": self.zero > 0,
+            f"state shared by {self.shard} replicas": 1 < self.shard < self.dp,
+            f"EP {self.ep}": self.ep > 1,
+            "sequence parallelism": self.sequence_parallel,
+            f"{self.recompute} recompute": self.recompute != "none",
+            f"{self.offload} offload": self.offload != "none",
+        }
+        in_use = ", ".join(text for text, used in extras.items() if used)
+        return f"{split} with {in_use}" if in_use else split
+
+
+def portion(total: int, parts: int, index: int) -> range:
+    """Part `index` of `range(total)`, cut into parts whose lengths differ by at most one."""
+    return range(total * index // parts, total * (index + 1) // parts)

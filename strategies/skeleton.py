@@ -1,0 +1,41 @@
+"""A model without weights, and where its layers are."""
+
+import copy
+from typing import Any
+
+from torch import float32, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+
+from strategies.errors import UserError
+
+
+def skeleton(config: Any) -> Any:
+    """The unmodified model in training mode, with its parameters on the meta device.
+
+    Buffers are real, so rotary frequencies and their like need no repair later.
+    """
+
+    def to_meta(_module: nn.Module, _name: str, p: nn.Parameter) -> nn.Parameter:
+        return p if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=p.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=float32, trust_remote_code=False
+        )
+    return model.train()
+
+
+def find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The name and the list of the decoder layers: the list that holds the most parameters."""
+    lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList)]
+    if not lists:
+        raise UserError(f"{type(model).__name__} has no list of layers, so it cannot be trained.")
+    return max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
+
+
+def unit_of(name: str, layers: str) -> str:
+    """The layer that a tensor belongs to or, outside the list named `layers`, its own name."""
+    if name.startswith(f"{layers}."):
+        return ".".join(name.split(".")[: layers.count(".") + 2])
+    return name

@@ -1,0 +1,26 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.support.runs import save_model
+
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def reference(llama):
+    from tests.support.reference import single_process
+    from tests.support.runs import random_rows
+
+    return single_process(llama, random_rows())
+
+
+@pytest.fixture
+def run(tmp_path, llama):
+    """The run that `reference` is the answer to."""
+    from tests.support.runs import Run, random_rows
+
+    return Run.create(tmp_path, llama, random_rows())

@@ -1,0 +1,191 @@
+"""The small cases in which a split run is apt to differ from a single process."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from orchestrator.engine.job import TrainingError
+from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.state.shelf import read_progress
+from tests.support.ranks import on_ranks
+from tests.support.reference import assert_matches, assert_same_curve, single_process
+from tests.support.runs import Run, layout, random_rows, save_model
+
+EVERYTHING = layout(dp=2, pp=2, tp=2, zero=1)
+
+
+def test_one_rank(run, reference):
+    assert_matches(run, layout(), reference)
+
+
+def test_the_loss_is_one_mean_over_all_tokens(tmp_path, llama):
+    rows = random_rows([4, 61])
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 2, "data.seq_len": 64})
+    assert_matches(run, layout(dp=2), single_process(llama, rows))
+
+
+def test_ten_rows_on_three_replicas(tmp_path, llama):
+    rows = random_rows()[:10]
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 10})
+    assert_matches(run, layout(dp=3, zero=1, micro_batch=2), single_process(llama, rows))
+
+
+def test_a_replica_without_rows_and_fewer_micro_batches_than_stages(tmp_path, llama):
+    rows = random_rows([9])
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 1})
+    assert_matches(run, layout(dp=2, pp=3), single_process(llama, rows))
+
+
+def test_a_micro_batch_without_targets_adds_nothing(tmp_path, llama):
+    rows = random_rows([8, 12, 10])
+    rows[0]["labels"] = [-100] * 8
+    rows[1]["labels"] = [-100] * 7 + rows[1]["input_ids"][7:]
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 3})
+    assert_matches(run, layout(tp=2, micro_batch=1), single_process(llama, rows))
+
+
+def test_clipping_uses_one_norm_over_the_whole_model(tmp_path, llama):
+    # So hard a clip that the gradient is small beside Adam's epsilon, which would else hide it.
+    expected = single_process(llama, random_rows(), rates=[0.01] * 3, clip=1e-4)
+    run = Run.create(tmp_path, llama, random_rows(), {"optim.clip": 1e-4, "optim.lr": 0.01})
+    assert_matches(run, EVERYTHING, expected)
+
+
+def test_untied_embeddings_biases_and_one_kv_head(tmp_path):
+    changes = {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}
+    model = save_model(tmp_path / "m", num_key_value_heads=1, pad_token_id=200, **changes)
+    rows = [*random_rows()[:10], {"input_ids": [200, 3, 200, 7]}]
+    assert_matches(Run.create(tmp_path, model, rows), EVERYTHING, single_process(model, rows))
+
+
+def test_packed_documents_do_not_see_each_other(tmp_path, llama, reference):
+    run = Run.create(tmp_path, llama, random_rows(), {"data.pack": True, "train.global_batch": 7})
+    assert_matches(run, layout(pp=2, tp=2), reference)  # the 11 rows fill 7 sequences
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [1, 2, 2, 2, 2]),
+        ("linear", [1, 2, 2, 1.5, 1]),
+        ("cosine", [1, 2, 2, 1.625, 0.875]),
+    ],
+)
+def test_schedules(tmp_path, llama, schedule, rates):
+    settings = {"optim.schedule": schedule, "optim.warmup_steps": 2, "train.steps": 5}
+    settings |= {"optim.lr": 2e-3, "optim.min_lr": 5e-4}
+    expected = single_process(llama, random_rows(), rates=[rate / 1000 for rate in rates])
+    assert_matches(Run.create(tmp_path, llama, random_rows(), settings), layout(), expected)
+
+
+def _after_a_step(grid, job, wanted):
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    trainer.step(Requests())
+    return [box.data.tolist() for box in trainer.boxes(moments=False) if box.name == wanted]
+
+
+def test_tied_embeddings_stay_equal(run):
+    first, _, last = on_ranks(layout(pp=3), _after_a_step, run.job, "model.model.embed_tokens.weight")
+    assert first and first == last
+
+
+def test_weights_from_the_seed_are_the_same_under_every_layout(tmp_path, llama):
+    AutoConfig.from_pretrained(llama).save_pretrained(tmp_path / "config")
+    settings = {"optim.lr": 0.0, "train.steps": 1}
+    found = {}
+    for name, how, seed in [("one", layout(), 0), ("split", EVERYTHING, 0), ("other", layout(), 1)]:
+        run = Run.create(
+            tmp_path / name, tmp_path / "config", random_rows(), settings | {"train.seed": seed}
+        )
+        run.train(how)
+        found[name] = run.weights()
+    torch.testing.assert_close(found["split"], found["one"], atol=0, rtol=0)
+
+    matrices = [w for name, w in found["one"].items() if w.ndim == 2 and "lm_head" not in name]
+    starts = [half[0, 0].item() for matrix in matrices for half in matrix.chunk(2)]
+    assert len(set(starts)) == len(starts)
+    assert all(matrix.std().item() == pytest.approx(0.02, rel=0.15) for matrix in matrices)
+    assert found["one"]["model.norm.weight"].eq(1).all()
+    assert not found["other"]["lm_head.weight"].equal(found["one"]["lm_head.weight"])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("how", [layout(), EVERYTHING], ids=str)
+def test_half_precision_tracks_fp32(tmp_path, llama, reference, precision, how):
+    metrics = Run.create(tmp_path, llama, random_rows(), {"train.precision": precision}).train(how)
+    assert_same_curve(metrics, reference[0], tolerance=4 * 2**-8)  # bf16's last bit, at 4 to 8
+    assert metrics[0]["loss"] != pytest.approx(reference[0][0]["loss"], abs=1e-6)
+
+
+def test_small_updates_reach_the_master_weights_in_bf16(tmp_path, llama):
+    settings = {"train.precision": "bf16", "optim.lr": 1e-6, "train.steps": 1}
+    run = Run.create(tmp_path, llama, random_rows(), settings)
+    run.train(layout(dp=2, zero=1))
+    before = single_process(llama, random_rows(), rates=[0.0])[1]["model.norm.weight"]
+    moved = (run.weights()["model.norm.weight"] - before).abs()
+    assert moved.median().item() == pytest.approx(1e-6, rel=0.2)  # bf16's own step there is 0.008
+
+
+def _poison(grid, steps):
+    """On the last rank alone, makes one gradient infinite in these steps."""
+    passes = Trainer._forward_and_backward
+
+    def poisoned(trainer, *args):
+        result = passes(trainer, *args)
+        if trainer.progress.step + 1 in steps and grid.rank == grid.layout.gpus - 1:
+            trainer.shards[-2].gradient.fill_(math.inf)
+        return result
+
+    Trainer._forward_and_backward = poisoned
+
+
+def _poison_step_two(grid):
+    _poison(grid, {2})
+
+
+def _poison_from_step_two(grid):
+    _poison(grid, range(2, 100))
+
+
+def test_every_rank_skips_a_gradient_that_is_not_finite(tmp_path, llama, reference):
+    run = Run.create(tmp_path, llama, random_rows(), {"train.steps": 4})
+    metrics = run.train(layout(dp=2, pp=2, zero=1), before=_poison_step_two)
+    assert [line.get("skipped", False) for line in metrics] == [False, True, False, False]
+    assert_same_curve([metrics[0], *metrics[2:]], reference[0])
+    torch.testing.assert_close(run.weights(), reference[1], atol=2e-4, rtol=0)
+
+
+def test_a_streak_of_them_fails_the_run_in_bf16_too(tmp_path, llama):
+    settings = {"train.steps": 20, "train.precision": "bf16", "checkpoint.every_steps": 1}
+    run = Run.create(tmp_path, llama, random_rows(), settings)
+    with pytest.raises(TrainingError, match="5 steps in a row, up to step 6"):
+        run.train(layout(pp=2), before=_poison_from_step_two)
+    assert list(run.job.shelf.folder.iterdir()) == [run.job.shelf.draft(1, "test")]
+
+
+def test_the_loss_scale_halves_and_carries_over(tmp_path, llama):
+    run = Run.create(tmp_path, llama, random_rows(), {"train.precision": "fp16"})
+    first = run.train(layout(dp=2), until=2, before=_poison_step_two)
+    assert read_progress(run.job.shelf.newest()).updates == 1
+    scales = [line["loss_scale"] for line in first + run.train(layout(tp=2))]
+    assert scales == [65536, 65536, 32768]
+
+
+def _layer_outputs(grid, job):
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    seen = []
+    trainer.stages[0].layers[-1].register_forward_hook(lambda _m, _a, out: seen.append(out.tolist()))
+    trainer.step(Requests())
+    return seen
+
+
+def test_dropout_differs_between_replicas_and_agrees_within_a_tp_group(tmp_path):
+    model = save_model(tmp_path / "m", "gpt2", resid_pdrop=0.3, attn_pdrop=0.3, n_inner=45)
+    run = Run.create(tmp_path, model, random_rows([12]) * 4, {"train.global_batch": 4})
+    ranks = on_ranks(layout(dp=2, tp=2, micro_batch=1), _layer_outputs, run.job)
+    assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
+    assert len({str(output) for output in ranks[0] + ranks[2]}) == 4

@@ -1,0 +1,184 @@
+"""Checkpoints, pretrained weights and the export."""
+
+import json
+import os
+import pickle
+import resource
+import signal
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from orchestrator.config.schema import ModelConfig
+from orchestrator.engine.job import TrainingError
+from orchestrator.engine.model import find_model
+from orchestrator.state import checkpoint
+from orchestrator.state.boxes import Box
+from orchestrator.state.checkpoint import Checkpoint
+from orchestrator.state.export import export
+from orchestrator.state.pretrained import Pretrained
+from orchestrator.state.shelf import Progress, Shelf
+from strategies import UserError
+from tests.support.reference import assert_same_curve, assert_same_weights
+from tests.support.runs import Run, layout, random_rows, save_model
+
+
+def test_each_step_under_another_layout(run, reference):
+    metrics = run.train(layout(dp=2, pp=2, tp=2, zero=1), until=1)
+    metrics += run.train(layout(dp=3, zero=1), until=2)
+    metrics += run.train(layout(tp=4))
+    assert_same_curve(metrics, reference[0])
+    assert_same_weights(run.weights(), reference[1])
+
+
+def test_a_shrink_in_the_second_epoch_keeps_the_rows_and_the_schedule(tmp_path, llama):
+    settings = {"train.global_batch": 4, "train.steps": 7, "optim.schedule": "cosine"}
+    calm, shrunk = (Run.create(tmp_path / n, llama, random_rows(), settings) for n in "ab")
+    metrics = shrunk.train(layout(dp=4, zero=1), until=4) + shrunk.train(layout(dp=3, zero=1))
+    keys = ["step", "tokens", "loss", "grad_norm", "lr"]
+    assert_same_curve(metrics, calm.train(layout()), keys=keys)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torch_reads_a_checkpoint_which_holds_each_number_once(run, reference):
+    run.train(layout(dp=2, pp=2, tp=2, zero=1))
+    newest = run.job.shelf.newest()
+    expected = {f"model.{n}": w for n, w in reference[1].items() if n != "lm_head.weight"}
+    loaded = {name: torch.empty_like(weight) for name, weight in expected.items()}
+    dcp.load(loaded, checkpoint_id=newest, no_dist=True)
+    assert_same_weights(loaded, expected)
+    tensors = dcp.FileSystemReader(newest).read_metadata().state_dict_metadata.values()
+    saved = sum(chunk.sizes.numel() for tensor in tensors for chunk in tensor.chunks)
+    assert saved == 3 * sum(weight.numel() for weight in expected.values())
+
+
+def test_only_the_newest_checkpoints_stay(tmp_path, llama):
+    settings = {"train.steps": 7, "checkpoint.every_steps": 2, "checkpoint.keep": 3}
+    run = Run.create(tmp_path, llama, random_rows([5]), settings | {"train.global_batch": 1})
+    run.train(layout())
+    names = sorted(path.name for path in run.job.shelf.folder.iterdir())
+    assert names == ["step-00000004", "step-00000006", "step-00000007"]
+
+
+def test_saving_by_minutes(tmp_path, llama):
+    settings = {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 9}
+    run = Run.create(tmp_path, llama, random_rows(), settings)
+    run.train(layout(dp=2))
+    assert len(list(run.job.shelf.folder.iterdir())) == 3
+
+
+def _fill_the_disk_of_the_last_rank(grid):
+    if grid.rank == grid.layout.gpus - 1:
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def test_a_save_that_one_stage_cannot_finish_leaves_the_one_before(run, reference):
+    metrics = run.train(layout(), until=1)
+    with pytest.raises(TrainingError, match="Cannot write a checkpoint.*intact"):
+        run.train(layout(pp=2), before=_fill_the_disk_of_the_last_rank, cpu=True)
+    assert run.job.shelf.newest().name == "step-00000001"
+    run.job.shelf.discard_drafts()
+    assert_same_curve(metrics + run.train(layout()), reference[0])
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "PART_BYTES", 50)
+    shelf = Shelf(tmp_path, "run", keep=1)
+    draft = shelf.draft(1, "a")
+    checkpoint.write_boxes(draft, 0, [Box.whole("x", torch.arange(35.0).view(7, 5))])
+    checkpoint.seal(draft, 1)
+    return shelf.publish(draft, Progress(step=1))
+
+
+def test_a_box_is_filled_across_the_parts_of_a_large_tensor(saved):
+    box = Box("x", (7, 5), (1, 2), torch.empty(5, 2))
+    Checkpoint(saved).fill(box)
+    assert box.data.equal(torch.arange(35.0).view(7, 5)[1:6, 2:4])
+
+
+def test_a_truncated_checkpoint_is_named(saved):
+    os.truncate(saved / "__0_0.distcp", 2000)
+    with pytest.raises(UserError, match="step-00000001 is damaged"):
+        Checkpoint(saved).fill(Box.whole("x", torch.empty(7, 5)))
+
+
+def test_metadata_cannot_run_code(saved, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    (saved / ".metadata").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(UserError, match="asks for posix.mkdir"):
+        Checkpoint(saved)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_newer_format_and_another_runs_checkpoints_are_refused(saved):
+    with pytest.raises(UserError, match="another run"):
+        Shelf(saved.parent, "other", keep=1).newest()
+    (saved / "checkpoint.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(UserError, match="format 2"):
+        Checkpoint(saved)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_neox", "gpt2"])
+def test_reading_and_exporting_gives_the_files_own_tensors_back(tmp_path, family):
+    original = save_model(tmp_path / "original", family, tie_word_embeddings=False)
+    config = AutoConfig.from_pretrained(original)
+    (sharded := tmp_path / "sharded").mkdir()
+    export(config, Pretrained(config, original), torch.float32, sharded, file_bytes=60_000)
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    (again := tmp_path / "again").mkdir()
+    export(config, Pretrained(config, sharded), torch.float32, again)
+    files = (load_file(folder / "model.safetensors") for folder in (again, original))
+    torch.testing.assert_close(*files, atol=0, rtol=0)
+    models = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (sharded, original))
+    torch.testing.assert_close(*models, atol=0, rtol=0)
+
+
+def test_an_export_names_its_dtype_and_brings_a_tokenizer_for_bytes(run, tmp_path):
+    run.train(layout(), until=1)
+    (folder := tmp_path / "export").mkdir()
+    run.model.export(run.job.shelf.newest(), "bf16", folder)
+    assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, 257)
+    tokenizer, text = AutoTokenizer.from_pretrained(folder), "a é\n</s> 字"
+    assert tokenizer(text).input_ids == [256, *text.encode()]
+    assert tokenizer.decode(list(text.encode())) == text
+
+
+def _without_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _with_config(**changes):
+    def change(folder):
+        file = folder / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (_without_a_tensor, "lack model.norm.weight"),
+        (_with_config(intermediate_size=48), r"shape \(48, 32\), but the weights have \(44, 32\)"),
+        (_with_config(model_type="unheard_of"), "Cannot read the config"),
+        (lambda f: os.truncate(f / "model.safetensors", 100), "Cannot read the weights"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "a pickle can run"),
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_whole_is_refused(tmp_path, damage, message):
+    damage(save_model(tmp_path))
+    with pytest.raises(UserError, match=message):
+        find_model(ModelConfig(path=str(tmp_path)))

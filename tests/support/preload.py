@@ -1,0 +1,15 @@
+"""What the ranks would each spend seconds importing."""
+
+import gc
+import os
+import sys
+
+for name in os.environ.get("BLOCKED_IMPORTS", "").split():
+    sys.modules[name] = None
+
+import torch._refs  # noqa: E402, F401
+import transformers.models.llama.modeling_llama  # noqa: E402, F401
+
+import tests.support.runs  # noqa: E402, F401
+
+gc.freeze()

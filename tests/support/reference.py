@@ -1,0 +1,51 @@
+"""The independent reference: a plain loop in one process, one row at a time, on the stock model."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 2e-4
+
+
+def single_process(model_folder, rows, steps=3, rates=None, clip=0.5, decay=0.1):
+    """Every step takes all the rows. Returns the metrics of each step, and the last weights."""
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).train()
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-6)
+    labels = [torch.tensor(row.get("labels", row["input_ids"])) for row in rows]
+    targets = sum(int((row[1:] != -100).sum()) for row in labels)
+    history = []
+    for rate in rates or [1e-3] * steps:
+        loss = 0.0
+        for row, wanted in zip(rows, labels, strict=True):
+            logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
+            part = torch.nn.functional.cross_entropy(logits[:-1], wanted[1:], reduction="sum")
+            (part / targets).backward()
+            loss += part.item() / targets
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append({"loss": loss, "grad_norm": norm.item(), "target_tokens": targets})
+    return history, model.state_dict()
+
+
+def assert_same_curve(metrics, expected, tolerance=TOLERANCE, keys=None):
+    assert len(metrics) == len(expected)
+    for key in keys or expected[0]:
+        wanted = pytest.approx([line[key] for line in expected], abs=tolerance, rel=0)
+        assert [line[key] for line in metrics] == wanted, key
+
+
+def assert_same_weights(weights, expected):
+    torch.testing.assert_close(weights, expected, atol=TOLERANCE, rtol=0)
+
+
+def assert_matches(run, layout, reference, **options):
+    history, weights = reference
+    assert_same_curve(run.train(layout, **options), history)
+    assert_same_weights(run.weights(), weights)

@@ -1,0 +1,129 @@
+"""Training through the engine alone, with the test in the driver's place."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from orchestrator.config.values import build
+from orchestrator.control.prepare import prepare
+from orchestrator.engine import loop
+from orchestrator.engine.job import Job, Saved, Stepped
+from orchestrator.engine.model import Model, find_model
+from orchestrator.record.folder import RunFolder
+from strategies import Layout
+from strategies.layout import portion
+from tests.support.ranks import on_ranks
+
+VOCABULARY, LAYERS = 259, 5
+LENGTHS = (3, 24, 17, 9, 22, 5, 13, 24, 2, 19, 11)
+SETTINGS = {
+    "data.seq_len": 24,
+    "data.pack": False,
+    "train.steps": 3,
+    "train.global_batch": len(LENGTHS),
+    "train.precision": "fp32",
+    "optim.lr": 1e-3,
+    "optim.eps": 1e-6,
+    "optim.clip": 0.5,
+    "optim.schedule": "constant",
+}
+
+
+def save_model(folder, family="llama", **changes):
+    """5 layers, an odd vocabulary, grouped KV heads and tied embeddings, unless changed."""
+    fields = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 44,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 64,
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():  # so that no norm is all ones, and no bias zero
+            parameter.add_(torch.randn_like(parameter) * 0.05)
+    model.save_pretrained(folder)
+    return folder
+
+
+def random_rows(lengths=LENGTHS):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        {"input_ids": torch.randint(VOCABULARY, (length,), generator=generator).tolist()}
+        for length in lengths
+    ]
+
+
+def save_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def layout(layers=LAYERS, chunks=1, **fields):
+    count = fields.get("pp", 1) * chunks
+    defaults = {
+        "stages": tuple(len(portion(layers, count, stage)) for stage in range(count)),
+        "shard": fields.get("dp", 1) if fields.get("zero") else 1,
+        "micro_batch": 2,
+    }
+    return Layout(**defaults | fields)
+
+
+@dataclass
+class Run:
+    job: Job
+    model: Model
+    folder: Path
+
+    @classmethod
+    def create(cls, folder, model_folder, rows, settings=None):
+        folder.mkdir(exist_ok=True)
+        paths = {
+            "model.path": str(model_folder),
+            "data.path": str(save_rows(folder / "rows.jsonl", rows)),
+        }
+        config = build(SETTINGS | paths | (settings or {}))
+        model = find_model(config.model)
+        return cls(prepare(config, model, RunFolder(folder)), model, folder)
+
+    def train(self, layout, until=None, before=None, cpu=False):
+        """Goes on from the newest checkpoint. Each rank first calls `before(grid)`."""
+        start = self.job.shelf.newest()
+        reports = on_ranks(layout, _train, self.job, start, until, before, cpu=cpu)[0]
+        for saved in (report for report in reports if isinstance(report, Saved)):
+            self.job.shelf.publish(saved.draft, saved.progress)
+        return [report.metrics for report in reports if isinstance(report, Stepped)]
+
+    def weights(self):
+        """Of the newest checkpoint, as `transformers` loads them from the export."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        self.model.export(self.job.shelf.newest(), "fp32", folder)
+        model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(info.values()), info
+        return model.state_dict()
+
+
+def _train(grid, job, start, until, before):
+    if before:
+        before(grid)
+    reports = []
+
+    def last_step_is_next():
+        return bool(reports) and until == 1 + _step_of(reports)
+
+    loop.train(job, grid, start, "test", reports.append, last_step_is_next)
+    return reports
+
+
+def _step_of(reports):
+    steps = [report.metrics["step"] for report in reports if isinstance(report, Stepped)]
+    return steps[-1] if steps else reports[0].step
