@@ -8,5 +8,6 @@ architecture:
   num_hidden_layers: 4
   num_attention_heads: 4
   num_key_value_heads: 4
-  max_position_embeddings: 128
+  max_position_embeddings: 64
   tie_word_embeddings: true
+  initializer_range: 0.06  # the usual 0.02 suits wide models, and stalls one this narrow

@@ -1,5 +1,6 @@
 """The Ray actor that owns one GPU and runs one rank."""
 
+import gc
 import os
 import queue
 import socket
@@ -59,10 +60,13 @@ class Worker:
         return self._ip, self._listener.getsockname()[1]
 
     def train(self, orders: Orders, rank: int, address: tuple[str, int]) -> Failure | None:
+        gc.disable()  # importing makes millions of objects, and all of them stay
         import torch
 
         from orchestrator.engine import loop, rendezvous
 
+        gc.freeze()
+        gc.enable()
         try:
             device = self._device(orders.virtual)
             grid = rendezvous.join(orders.layout, rank, device, address, self._listener)

@@ -10,6 +10,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import OmegaConf
@@ -53,7 +54,7 @@ def compose_config(
     named |= {group for group in GROUPS if f"{group}.name" in named}
 
     if values.get("model.path"):
-        if named & {"model.name", "model.architecture"}:
+        if named & {"model", "model.architecture"}:
             raise UserError("model.path and model=NAME both choose the model. Set only one.")
         values |= {"model.name": None, "model.architecture": None}
     build(values)  # the types are checked before anything is taken for a path
@@ -100,7 +101,7 @@ def _for_hydra(override: str, folders: Sequence[Path]) -> str:
     if key.isidentifier() and (hint := nearest(key, GROUPS)):
         raise UserError(f"There is no key {key}. {hint}")
     if takes_text(key) and value != "null" and not value.startswith(("[", "'", '"')):
-        value = json.dumps(value, ensure_ascii=False)  # paths hold spaces, brackets, and 007
+        value = QuotedString(value, Quote.single).with_quotes()  # paths hold spaces, and 007
     return f"++{key}={value}"
 
 

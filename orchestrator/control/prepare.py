@@ -13,7 +13,7 @@ from orchestrator.record.folder import RunFolder
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
 
-DEMONSTRATION_STEPS = 40
+DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
 
 

@@ -55,8 +55,8 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
         raise UserError(problem)
     if (saved := _saved_step(job)) > job.steps:
         raise UserError(
-            f"The run in {folder.path} is at step {saved}, past the {job.steps} that this asks for. "
-            "Raise train.steps or train.epochs."
+            f"The run in {folder.path} is at step {saved}, past the {job.steps} that this asks "
+            "for. Raise train.steps or train.epochs."
         )
     _introduce(job, model, work, display)
 

@@ -51,8 +51,9 @@ class Model:
     def export(self, checkpoint: Path, precision: str, folder: Path) -> None:
         """Fills `folder` with the checkpoint's weights, the tokenizer and the configs."""
         export(self.config, Checkpoint(checkpoint), DTYPES[precision], folder)
-        if self.folder and (self.folder / "generation_config.json").exists():
-            shutil.copyfile(*(path / "generation_config.json" for path in (self.folder, folder)))
+        own = self.folder and self.folder / "generation_config.json"
+        if own and own.exists() and not isinstance(self.tokenizer, ByteTokenizer):
+            shutil.copyfile(own, folder / own.name)
         else:
             GenerationConfig.from_model_config(self.config).save_pretrained(folder)
         self.tokenizer.save(folder)

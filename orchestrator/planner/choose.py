@@ -13,7 +13,7 @@ from orchestrator.planner.shape import Node, Workload
 from orchestrator.planner.stages import balance
 from strategies import Layout, UserError
 
-MICRO_BATCH_TOKENS = 4096
+MICRO_BATCH_TOKENS, SMALL_MICRO_BATCH_TOKENS = 4096, 512
 STATE_SHARE = 0.6
 """Of a GPU's memory. The rest is left for activations."""
 
@@ -94,8 +94,10 @@ def _micro_batch(work: Workload, degrees: Degrees, strategy: StrategyConfig) -> 
     if strategy.micro_batch != "auto":
         return strategy.micro_batch
     rows = -(-work.global_batch // degrees["dp"])
-    passes = 1 if degrees["pp"] == 1 else 2 * degrees["pp"]  # enough to keep a pipeline busy
-    return max(min(rows // passes, MICRO_BATCH_TOKENS // work.seq_len), 1)
+    size = rows // degrees["pp"]
+    if degrees["pp"] > 1 and size * work.seq_len > SMALL_MICRO_BATCH_TOKENS:
+        size //= 2  # more micro-batches keep a pipeline busier
+    return max(min(size, MICRO_BATCH_TOKENS // work.seq_len), 1)
 
 
 def _explain(

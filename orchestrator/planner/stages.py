@@ -23,9 +23,7 @@ def balance(model: ModelShape, stages: int) -> tuple[int, ...]:
         found = [len(costs)]
         for earlier in reversed(range(stages)):
             furthest = bisect_left(total, total[found[0]] - limit)
-            # Not more than a fair share of what is left, rounded up to a whole layer.
-            fair = bisect_left(total, total[found[0]] * earlier / (earlier + 1) + 1) - 1
-            found.insert(0, min(max(furthest, fair, earlier), found[0] - 1))
+            found.insert(0, min(max(furthest, earlier), found[0] - 1))
         return found
 
     limit = bisect_left(range(total[-1]), True, max(costs), key=lambda n: starts(n)[0] == 0)

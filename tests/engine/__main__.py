@@ -8,5 +8,6 @@ import pytest
 
 if __name__ == "__main__":
     os.environ["BLOCKED_IMPORTS"] = "ray hydra omegaconf"  # the ranks read this
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Hydra brings one
     sys.modules.update(dict.fromkeys(os.environ["BLOCKED_IMPORTS"].split()))
     sys.exit(pytest.main([str(Path(__file__).parent), *sys.argv[1:]]))

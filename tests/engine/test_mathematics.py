@@ -88,7 +88,9 @@ def _after_a_step(grid, job, wanted):
 
 
 def test_tied_embeddings_stay_equal(run):
-    first, _, last = on_ranks(layout(pp=3), _after_a_step, run.job, "model.model.embed_tokens.weight")
+    first, _, last = on_ranks(
+        layout(pp=3), _after_a_step, run.job, "model.model.embed_tokens.weight"
+    )
     assert first and first == last
 
 
@@ -168,7 +170,7 @@ def test_a_streak_of_them_fails_the_run_in_bf16_too(tmp_path, llama):
 
 def test_the_loss_scale_halves_and_carries_over(tmp_path, llama):
     run = Run.create(tmp_path, llama, random_rows(), {"train.precision": "fp16"})
-    first = run.train(layout(dp=2), until=2, before=_poison_step_two)
+    first = run.train(layout(dp=2, zero=1), until=2, before=_poison_step_two)
     assert read_progress(run.job.shelf.newest()).updates == 1
     scales = [line["loss_scale"] for line in first + run.train(layout(tp=2))]
     assert scales == [65536, 65536, 32768]
@@ -178,7 +180,9 @@ def _layer_outputs(grid, job):
     trainer = Trainer(job, grid)
     trainer.restore(None)
     seen = []
-    trainer.stages[0].layers[-1].register_forward_hook(lambda _m, _a, out: seen.append(out.tolist()))
+    trainer.stages[0].layers[-1].register_forward_hook(
+        lambda _m, _a, out: seen.append(out.tolist())
+    )
     trainer.step(Requests())
     return seen
 

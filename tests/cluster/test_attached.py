@@ -1,0 +1,80 @@
+"""Whole runs on a cluster that was there before them: a head without GPUs, and nodes of 2 and 1."""
+
+import os
+import signal
+
+import pytest
+
+from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support.drivers import curve, driver, events
+from tests.support.reference import assert_same_curve
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with EmbeddedCluster() as cluster:
+        cluster.large = cluster.add_node(2)
+        cluster.add_node(1)
+        yield cluster
+
+
+@pytest.fixture
+def start(cluster, tmp_path):
+    def start(*overrides, name="run"):
+        env = cluster.environment | {"RAY_ADDRESS": cluster.address}
+        return driver(tmp_path / name, *overrides, env=env)
+
+    return start
+
+
+def test_tp_above_the_largest_node_is_refused(start, tmp_path):
+    with start("strategy.tp=4") as run:
+        run.ends_with(2)
+    assert "the largest has 2" in run.output
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_address_where_no_ray_listens_is_refused(start):
+    with start("cluster.address=127.0.0.1:9") as run:
+        run.ends_with(2)
+    assert "Cannot attach to Ray at 127.0.0.1:9" in run.output
+
+
+def test_signals_save_and_stop_and_a_second_run_waits_its_turn(start, tmp_path):
+    with start("strategy=ddp", "train.steps=100000") as first:
+        first.step(2)
+        with start("strategy.dp=1", "train.steps=100000", name="second") as second:
+            second.until(lambda: "Waiting" in second.output, "it waits")
+            first.process.send_signal(signal.SIGTERM)
+            first.ends_with(128 + signal.SIGTERM)
+            second.step(2)
+            os.killpg(second.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+            second.ends_with(128 + signal.SIGINT)
+    for run in (first, second):
+        assert events(run.folder, "checkpoint")[-1]["step"] == curve(run.folder)[-1]["step"]
+        assert events(run.folder, "finish")[-1]["status"] == "stopped"
+        assert f"Resume: python -m orchestrator run.dir={run.folder.name}" in run.output
+
+
+def test_a_run_that_cannot_go_on_fails_at_once_with_one_message(start):
+    with start("strategy.dp=2", "optim.lr=1e30", "optim.clip=0") as run:
+        run.ends_with(1)
+    assert run.output.count("Lower optim.lr") == 1
+    assert [event["cause"] for event in events(run.folder, "failure")] == ["error"]
+    assert events(run.folder, "finish")[-1]["status"] == "failed"
+    assert curve(run.folder)[-1]["grad_norm"] is None
+
+
+def test_a_dead_node_leads_to_a_new_plan_on_what_is_left(start, cluster, undisturbed):
+    overrides, expected, _ = undisturbed
+    doomed = cluster.add_node(3)
+    with start("strategy=dp_tp", "strategy.dp=2", *overrides) as run:
+        assert [w["node"] for w in run.event("plan")["workers"]] == [doomed] * 2 + [
+            cluster.large
+        ] * 2
+        run.step(6)
+        cluster.kill_node(doomed)
+        run.ends_with(0)
+    assert [event["cause"] for event in events(run.folder, "failure")] == ["node_died"]
+    assert "tp from 2 to 1" in events(run.folder, "plan")[1]["reason"]
+    assert_same_curve(curve(run.folder), expected)
