@@ -67,7 +67,7 @@ class Layout:
 
     def __str__(self) -> str:
         degrees = {"DP": self.dp, "PP": self.pp, "TP": self.tp, "CP": self.cp}
-        split = " × ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one GPU"
+        split = " × ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "No split"
         extras = {
             f"ZeRO-{self.zero}": self.zero > 0,
             f"state shared by {self.shard} replicas": 1 < self.shard < self.dp,

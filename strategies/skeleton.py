@@ -19,7 +19,7 @@ def skeleton(config: Any) -> Any:
     def to_meta(_module: nn.Module, _name: str, p: nn.Parameter) -> nn.Parameter:
         return p if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=p.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=float32, trust_remote_code=False
         )

@@ -51,6 +51,7 @@ def connect(config: ClusterConfig) -> Iterator[None]:
     """A connection that the caller already has is used, and left open."""
     with ExitStack() as stack:
         if not ray.is_initialized():
+            stack.enter_context(ray_internals.quiet())
             address = address_of(config) or _start_embedded(config, stack)
             stack.callback(ray.shutdown)
             attach(address)

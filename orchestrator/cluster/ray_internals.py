@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.thirdparty import pynvml
 
@@ -41,6 +41,20 @@ def free_gpus() -> dict[str, int]:
     """By node id."""
     free = state.available_resources_per_node()
     return {node: int(resources.get("GPU", 0)) for node, resources in free.items()}
+
+
+def session_folder() -> str:
+    return worker.global_worker.node.get_session_dir_path()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Ray prints a page about each dead worker, even with `log_to_driver=False`."""
+    before, worker._worker_logs_enabled = worker._worker_logs_enabled, False
+    try:
+        yield
+    finally:
+        worker._worker_logs_enabled = before
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """The Ray actor that owns one GPU and runs one rank."""
 
 import gc
+import ipaddress
 import os
 import queue
 import socket
 import threading
 import time
 import traceback
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import psutil
 import ray
@@ -18,6 +20,11 @@ import ray
 from orchestrator.cluster import ray_internals
 from orchestrator.engine.job import Job, Report, TrainingError
 from strategies import Layout, UserError
+
+if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
+    import torch
+
+    from orchestrator.engine.rendezvous import Address
 
 
 @dataclass(frozen=True)
@@ -54,12 +61,16 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
-    def listen(self) -> tuple[str, int]:
-        """Where the ranks meet. The port is new for each attempt, so old messages cannot arrive."""
-        self._listener = socket.create_server((self._ip, 0), backlog=socket.SOMAXCONN)
+    def listen(self) -> "Address":
+        """Where the ranks meet. It is new for each attempt, so old messages cannot arrive."""
+        ip = ipaddress.ip_address(self._ip)
+        if ip.is_loopback:  # torch's TCP client asks the name server even about 127.0.0.1
+            return str(Path(ray_internals.session_folder(), f"ranks-{uuid.uuid4().hex}"))
+        family = socket.AF_INET if ip.version == 4 else socket.AF_INET6
+        self._listener = socket.create_server((self._ip, 0), family=family, backlog=4096)
         return self._ip, self._listener.getsockname()[1]
 
-    def train(self, orders: Orders, rank: int, address: tuple[str, int]) -> Failure | None:
+    def train(self, orders: Orders, rank: int, address: "Address") -> Failure | None:
         gc.disable()  # importing makes millions of objects, and all of them stay
         import torch
 
@@ -96,7 +107,7 @@ class Worker:
         self._stop.set()
 
     @staticmethod
-    def _device(virtual: bool) -> Any:
+    def _device(virtual: bool) -> "torch.device":
         import torch
 
         if virtual:

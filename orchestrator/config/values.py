@@ -28,7 +28,7 @@ def to_values(config: Config) -> Values:
 
 
 def flatten(tree: Mapping[str, Any]) -> Values:
-    values = {}
+    values: Values = {}
     for name, section in tree.items():
         if isinstance(section, Mapping):
             values |= {f"{name}.{key}": value for key, value in section.items()}

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from typing import Any
 
-from orchestrator.config.schema import ElasticConfig, StrategyConfig
+from orchestrator.config.schema import ElasticConfig, Kind, StrategyConfig
 from orchestrator.planner.choose import ClusterTooSmall, Plan, choose
 from orchestrator.planner.shape import Node, Workload
 from strategies import Layout
 
 SURVIVED = ("worker_died", "node_died")
-DEGREES_BY_RELEASE = ("dp", "pp", "tp")
+DEGREES_BY_RELEASE: tuple[Kind, ...] = ("dp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
 
 
@@ -47,7 +48,8 @@ def _loosened(strategy: StrategyConfig) -> Iterator[StrategyConfig]:
             uses = strategy.uses
             if uses != "auto" and axis not in uses and getattr(strategy, axis) > 1:
                 uses = (*uses, axis)
-            yield (strategy := replace(strategy, uses=uses, **{axis: "auto"}))
+            freed: dict[str, Any] = {"uses": uses, axis: "auto"}
+            yield (strategy := replace(strategy, **freed))
 
 
 def _noting_changes(plan: Plan, previous: Layout | None) -> Plan:

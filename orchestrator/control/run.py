@@ -123,7 +123,7 @@ def _export(job: Job, model: "Model", folder: RunFolder) -> None:
 def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> None:
     config, sequences = job.config, Sequences(job.tokens)
     count = work.model.parameters
-    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+    size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     weights = "pretrained" if model.pretrained else "random weights"
     display.say(f"{config.model.path or config.model.name}: {size} parameters, {weights}", "Model")
     source = (

@@ -120,7 +120,8 @@ def _parse(line: str, origin: str, text_field: str) -> Document:
     if text_field not in row:
         raise UserError(
             f"{origin} has neither {text_field} nor input_ids. "
-            f"It has: {', '.join(row) or 'nothing'}. Set data.text_field to the field with the text."
+            f"It has: {', '.join(row) or 'nothing'}. "
+            "Set data.text_field to the field with the text."
         )
     text = "" if row[text_field] is None else row[text_field]
     if not isinstance(text, str):

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from orchestrator.config.schema import OptimConfig
@@ -24,15 +25,16 @@ class Shard:
 
     def __init__(self, weight: Weight, allocate: Allocate) -> None:
         self.weight = weight
-        self.parameter: Any = weight.parameter
-        self.master: Tensor = self.parameter.detach().to_local()
+        self.parameter = cast(DTensor, weight.parameter)
+        self.master = self.parameter.to_local().detach()
         self.exp_avg, self.exp_avg_sq = (
             allocate(self.master.numel()).view_as(self.master) for _ in range(2)
         )
 
     @property
     def gradient(self) -> Tensor | None:
-        return None if self.parameter.grad is None else self.parameter.grad.to_local()
+        gradient = cast(DTensor | None, self.parameter.grad)
+        return None if gradient is None else gradient.to_local()
 
     def boxes(self, *, moments: bool) -> Iterator[tuple[Piece, Box]]:
         tensors = {MODEL: self.master}

@@ -8,24 +8,28 @@ import torch.distributed as dist
 from strategies import Layout
 from strategies.grid import TIMEOUT, Grid
 
+Address = str | tuple[str, int]
+"""A file, for ranks on one machine, or the host and port of rank 0."""
+
 
 def join(
     layout: Layout,
     rank: int,
     device: torch.device,
-    address: tuple[str, int],
-    listener: socket.socket | None,
+    address: Address,
+    listener: socket.socket | None = None,
 ) -> Grid:
-    """Rank 0 brings the socket that listens at `address`; torch's own would listen everywhere."""
+    """For a port, rank 0 brings the socket that listens. torch's own would listen everywhere."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store = dist.TCPStore(
-        *address,
-        world_size=layout.gpus,
-        is_master=rank == 0,
-        timeout=TIMEOUT,
-        master_listen_fd=listener.detach() if listener else None,
-    )
+    store: dist.Store
+    if isinstance(address, str):
+        store = dist.FileStore(address, layout.gpus)
+    else:
+        descriptor = listener.detach() if listener else None
+        store = dist.TCPStore(
+            *address, layout.gpus, rank == 0, TIMEOUT, master_listen_fd=descriptor
+        )
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=layout.gpus, timeout=TIMEOUT

@@ -112,7 +112,7 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
         names = {SINGLE_FILE}
         if not (folder / SINGLE_FILE).exists():
             names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        files = {}
+        files: dict[str, Path] = {}
         for name in names:
             with safe_open(folder / name, "pt") as file:
                 files |= dict.fromkeys(file.keys(), folder / name)

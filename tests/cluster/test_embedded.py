@@ -45,6 +45,7 @@ def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path,
         failure = first.event("failure")
         assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 5")
         assert first.event("plan", 2)["layout"] == plan["layout"]
+        assert "raylet" not in first.output
         assert first.event("restore")["step"] >= 4
         first.step(failure["step"] + 5)
         processes = first.descendants()
@@ -69,10 +70,15 @@ def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path,
     assert [event["status"] for event in events(folder, "finish")] == ["done"]
 
 
+def surroundings():
+    variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    return variables, signal.getsignal(signal.SIGTERM), psutil.Process().children()
+
+
 def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     overrides, expected, _ = undisturbed
     one_gpu = [f"run.dir={tmp_path}", "cluster.nodes=1", "cluster.gpus_per_node=1"]
-    before = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    before = surroundings()
     stopped = train(load_config([*overrides, *one_gpu, "train.max_minutes=0.001"]))
     assert (stopped.status, stopped.step, stopped.signal) == ("stopped", 1, None)
     result = train(load_config([f"run.dir={tmp_path}"]))
@@ -80,7 +86,7 @@ def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     assert result.loss == pytest.approx(expected[-1]["loss"], abs=2e-4)
     assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster
     assert len(events(tmp_path, "plan")) == 2
-    assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
+    assert surroundings() == before
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

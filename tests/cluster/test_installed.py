@@ -18,7 +18,7 @@ def test_the_main_job_from_a_wheel(tmp_path):
     packages = {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")}
     assert packages == {"orchestrator", "strategies"}
 
-    env = {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    env = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "", "CUDA_VISIBLE_DEVICES": ""}
     with driver(tmp_path / "run", "+strategy=dp_pp_tp_zero1", env=env) as run:
         run.ends_with(0)
     assert list(site.glob("strategies/__pycache__/pipeline.*")), "the workers ran another copy"

@@ -78,7 +78,7 @@ def _fill_the_disk_of_the_last_rank(grid):
 
 def test_a_save_that_one_stage_cannot_finish_leaves_the_one_before(run, reference):
     metrics = run.train(layout(), until=1)
-    with pytest.raises(TrainingError, match="Cannot write a checkpoint.*intact"):
+    with pytest.raises(TrainingError, match=r"Cannot write a checkpoint.*intact"):
         run.train(layout(pp=2), before=_fill_the_disk_of_the_last_rank, cpu=True)
     assert run.job.shelf.newest().name == "step-00000001"
     run.job.shelf.discard_drafts()
@@ -113,7 +113,7 @@ def test_metadata_cannot_run_code(saved, tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     (saved / ".metadata").write_bytes(pickle.dumps(Trap()))
-    with pytest.raises(UserError, match="asks for posix.mkdir"):
+    with pytest.raises(UserError, match=r"asks for posix\.mkdir"):
         Checkpoint(saved)
     assert not (tmp_path / "sprung").exists()
 

@@ -80,7 +80,7 @@ def driver(folder, *overrides, env=None, prefix=()):
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
-            env=os.environ | (env or {}),
+            env={k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {}),
             cwd=folder.parent,
             stdout=output,
             stderr=subprocess.STDOUT,
