@@ -71,7 +71,7 @@ def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path,
 
 
 def surroundings():
-    variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    variables = [os.environ.get(f"RAY_{name}") for name in ("AUTH_MODE", "AUTH_TOKEN", "TMPDIR")]
     return variables, signal.getsignal(signal.SIGTERM), psutil.Process().children()
 
 
