@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from strategies import tensor, vocabulary, zero
+from strategies import context, expert, linear, recompute, sequence, tensor, vocabulary, zero
 from strategies.grid import Grid
+from strategies.offload import Store
 from strategies.stage import Stage
 
 
@@ -14,16 +15,26 @@ def split_stage(config: Any, index: int, grid: Grid, dtype: torch.dtype) -> Stag
     layout = grid.layout
     # Cutting comes first, so that all the rest sees only this stage's layers.
     stage = Stage(config, index, grid, dtype)
+    if layout.pp_schedule == "zero_bubble":  # before TP, which builds on the projections' forward
+        stage.owed = {layer: linear.put_off_weight_gradients(layer) for layer in stage.layers}
+    # Hooks nest like brackets. CP is outermost: sequence parallelism slices CP's slice.
+    if layout.cp > 1:
+        context.split_context(stage)
     if layout.tp > 1:
         vocabulary.split_vocabulary(stage)
         tensor.split_layers(stage)
+    expert.split_experts(stage)
+    if layout.sequence_parallel:  # after all cuts, as it sums the gradients of what is left whole
+        sequence.split_between_blocks(stage)
+    if layout.recompute != "none":
+        recompute.recompute_layers(stage)
     return stage
 
 
-def compose(config: Any, grid: Grid, dtype: torch.dtype, allocate: zero.Allocate) -> list[Stage]:
+def compose(config: Any, grid: Grid, dtype: torch.dtype, store: Store) -> list[Stage]:
     """This rank's stages of the model, not yet filled with weights. They compute in `dtype`."""
     stages = [split_stage(config, i, grid, dtype) for i in grid.layout.stages_of(grid.position.pp)]
     # ZeRO comes last: it shards whatever the others have left on this rank.
     for stage in stages:
-        zero.shard(stage, allocate)
+        zero.shard(stage, store)
     return stages

@@ -1,26 +1,26 @@
 """Random numbers for dropout. They follow from the step, so there is no state to save."""
 
+import zlib
+
 import torch
 
 from strategies.grid import Group
 
+MEMBER_BITS = 10
 
-def reseed(device: torch.device, seed: int) -> None:
+
+def reseed(device: torch.device, common: int, member: int = 0) -> None:
+    seed = common << MEMBER_BITS | member
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-class Fork:
-    """Gives a group's members different masks for a while, and then the same ones again."""
+def next_masks(device: torch.device, group: Group, *, differ: bool) -> None:
+    """Moves a TP group on to new masks: the same where the members hold the same activation.
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self._group, self._device, self._seed = group, device, 0
-
-    def part(self) -> None:
-        # Derived from the host generator, which recompute rewinds, so a second run repeats it.
-        self._seed = torch.default_generator.initial_seed() * 6364136223846793005 % 2**62 + 1
-        reseed(self._device, self._seed + 1 + self._group.index)
-
-    def rejoin(self) -> None:
-        reseed(self._device, self._seed)
+    The seed is the only state, and recompute rewinds it. Its low bits tell the members apart.
+    """
+    common = torch.default_generator.initial_seed() >> MEMBER_BITS
+    common = zlib.crc32(common.to_bytes(8))
+    reseed(device, common, member=group.index + 1 if differ else 0)

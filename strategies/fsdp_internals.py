@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from strategies.offload import Store
 
 
 def _group(unit: Any) -> Any:
@@ -12,19 +15,47 @@ def _group(unit: Any) -> Any:
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def give_memory(unit: nn.Module, allocate: Callable[[int], Tensor]) -> None:
+def give_memory(unit: nn.Module, store: Store, *, gradients_too: bool) -> None:
     """Moves a unit's shards off the meta device, into memory that FSDP2 will not swap for its own.
 
     FSDP2 gathers from a padded buffer, and the parameter is a view of its start. Left to itself it
-    would copy an uneven shard into a new buffer, and so detach it from ours.
+    would copy an uneven shard into a new buffer, and so detach it from ours. It adds to a gradient
+    that is already there, so that stays in the store too.
     """
-    for param in _group(unit).fsdp_params if _group(unit) else []:
-        padded = allocate(param.padded_sharded_param_size.numel())
-        shard = padded[: param.sharded_size.numel()].view(param.sharded_size)
-        trained = param.sharded_param.requires_grad
-        param.sharded_param = nn.Parameter(param.to_sharded_dtensor(shard), requires_grad=trained)
+    if not (group := _group(unit)):
+        return
+    held = []
+    for param in group.fsdp_params:
+        size, trained = param.sharded_size, param.sharded_param.requires_grad
+        held.append(padded := store.allocate(param.padded_sharded_param_size.numel()))
+        shard = param.to_sharded_dtensor(padded[: size.numel()].view(size))
+        param.sharded_param = nn.Parameter(shard, requires_grad=trained)
         param._sharded_param_data = padded
         param._setattr_on_modules(param.sharded_param)
+        if gradients_too and trained:
+            held.append(gradient := store.allocate(size.numel()))
+            param.sharded_param.grad = param.to_sharded_dtensor(gradient.view(size))
+
+    def then_release(method: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            method(*args)
+            store.release(*held)
+
+        return call
+
+    group.wait_for_unshard = then_release(group.wait_for_unshard)
+    group.post_backward = then_release(group.post_backward)
+
+
+def finish_backward_of(layer: nn.Module) -> None:
+    """What FSDP2 does after a layer's backward pass, for gradients that came outside of one."""
+    if isinstance(layer, FSDPModule) and (group := _group(layer)):
+        group.post_backward()
+
+
+def finish_backward(root: Any) -> None:
+    """The same for all units that are left, and then what it does after the whole pass."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 def reduce_unused_gradients_too(unit: nn.Module) -> None:

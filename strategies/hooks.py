@@ -1,4 +1,7 @@
-"""Changing the activation on its way into or out of a module, however the module is called."""
+"""Changing the activation on its way into or out of a module, however the module is called.
+
+Changes nest like brackets: of two, the later one is nearer to the module.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +37,7 @@ def after(module: nn.Module, change: Change) -> None:
     def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
-    module.register_forward_hook(hook)
+    module.register_forward_hook(hook, prepend=True)
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:

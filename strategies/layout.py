@@ -6,6 +6,20 @@ from typing import Any, Literal, NamedTuple
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 Recompute = Literal["none", "selective", "full"]
 Offload = Literal["none", "cpu", "disk"]
+Feature = Literal[
+    "training",
+    "batching",
+    "packing",
+    "pp",
+    "tp",
+    "kv_copies",
+    "sequence_parallel",
+    "cp",
+    "ep",
+    "selective",
+    "full",
+]
+"""What is checked on a model before a run relies on it. The last two are kinds of recompute."""
 
 
 class Position(NamedTuple):
@@ -49,6 +63,11 @@ class Layout:
     def gpus(self) -> int:
         return self.dp * self.pp * self.tp * self.cp
 
+    @property
+    def slices(self) -> int:
+        """Into how many parts a sequence is cut between layers."""
+        return self.cp * (self.tp if self.sequence_parallel else 1)
+
     def position(self, rank: int) -> Position:
         rank, tp = divmod(rank, self.tp)
         rank, cp = divmod(rank, self.cp)
@@ -72,6 +91,7 @@ class Layout:
             f"ZeRO-{self.zero}": self.zero > 0,
             f"state shared by {self.shard} replicas": 1 < self.shard < self.dp,
             f"EP {self.ep}": self.ep > 1,
+            f"the {self.pp_schedule} schedule": self.pp > 1 and self.pp_schedule != "1f1b",
             "sequence parallelism": self.sequence_parallel,
             f"{self.recompute} recompute": self.recompute != "none",
             f"{self.offload} offload": self.offload != "none",

@@ -1,17 +1,20 @@
 """Running a step's micro-batches through this rank's stages. Without PP there is one stage."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from strategies import zero
+from strategies import fsdp_internals, zero
+from strategies.batch import MicroBatch
 from strategies.dropout import reseed
 from strategies.grid import Grid
+from strategies.linear import Owed
 from strategies.schedule import Task, program
-from strategies.stage import MicroBatch, Stage
+from strategies.stage import Stage
 
 Loss = Callable[..., Tensor]
 """Takes a micro-batch and the last stage's outputs, and returns the number to differentiate."""
@@ -29,6 +32,7 @@ class Pipeline:
         self._leaving: dict[str, list[tuple[Tensor, Any]]] = {}
         self._result: list[Tensor] = []
         self._in_flight: dict[tuple[int, int], tuple[list[Tensor], list[Tensor]]] = {}
+        self._owed: dict[tuple[int, int], list[tuple[nn.Module, list[Owed]]]] = defaultdict(list)
 
     def run(self) -> None:
         """Afterwards each parameter's gradient is summed over micro-batches and replicas."""
@@ -52,9 +56,29 @@ class Pipeline:
 
     def _backward(self, stage: Stage, task: Task) -> None:
         inputs, outputs = self._in_flight.pop((task.stage, task.micro_batch))
-        zero.prepare_backward(stage, last=task.micro_batch == len(self._batches) - 1)
-        torch.autograd.backward(outputs, _wait_for(self._arriving.pop(task, [])) or None)
+        if stage.owed:
+            zero.put_off_reduction(stage)
+        else:
+            zero.prepare_backward(stage, last=self._is_last(task))
+        gradients = _wait_for(self._arriving.pop(task, [])) or [None]
+        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+        torch.autograd.backward(*zip(*pairs, strict=True))
         self._result = [torch.zeros_like(t) if t.grad is None else t.grad for t in inputs]
+        for layer, owed in stage.owed.items():
+            self._owed[task.stage, task.micro_batch].append((layer, owed.copy()))
+            owed.clear()
+
+    def _weights(self, stage: Stage, task: Task) -> None:
+        zero.prepare_backward(stage, last=self._is_last(task))
+        with torch.no_grad():
+            for layer, owed in reversed(self._owed.pop((task.stage, task.micro_batch))):
+                while owed:
+                    owed.pop().pay()
+                fsdp_internals.finish_backward_of(layer)
+        fsdp_internals.finish_backward(stage)
+
+    def _is_last(self, task: Task) -> bool:
+        return task.micro_batch == len(self._batches) - 1
 
     def _send(self, stage: Stage, task: Task) -> None:
         _wait_for(self._leaving.pop(task.kind, []))  # bounds the memory that sends hold

@@ -23,6 +23,8 @@ def skeleton(config: Any) -> Any:
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=float32, trust_remote_code=False
         )
+    if getattr(model.config, "output_router_logits", False):
+        model.config.output_router_logits = False  # `balance` takes that loss, for each sequence
     return model.train()
 
 

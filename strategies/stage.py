@@ -12,24 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from strategies.balance import Tally
+from strategies.batch import MicroBatch
 from strategies.errors import UserError
 from strategies.grid import Grid
 from strategies.hooks import activation_in, replace_forward
+from strategies.linear import Owed
 from strategies.skeleton import find_layers, skeleton
 from strategies.weights import Weights
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """Rows of tokens. `labels[r, t]` is what follows `ids[r, t]`, or -100 where nothing counts."""
-
-    ids: Tensor
-    positions: Tensor
-    labels: Tensor
-    real: Tensor
-    """False on padding."""
-    seed: int = 0
-    """For dropout."""
 
 
 class _Stop(Exception):
@@ -47,9 +37,10 @@ def _as_layer_output(activation: Tensor, extras: int | None) -> Any:
     return activation if extras is None else (activation, *[None] * extras)
 
 
-def call(model: nn.Module, ids: Tensor, positions: Tensor) -> Any:
+def call(model: nn.Module, ids: Tensor, positions: Tensor | None = None) -> Any:
     # Packed documents are kept apart by restarting positions, if there is no mask and no cache.
-    return model(input_ids=ids, position_ids=positions, use_cache=False)
+    packed = {} if positions is None else {"position_ids": positions}
+    return model(input_ids=ids, use_cache=False, **packed)
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,7 @@ def _trace(model: nn.Module, extras: int | None) -> Outline:
         replace_forward(layer, pass_on)
     replace_forward(last, _stop)
     try:
-        call(model, torch.ones(1, 2, dtype=torch.long), torch.arange(2)[None])
+        call(model, torch.ones(1, 2, dtype=torch.long))
     except _Stop as stop:
         seen.append(stop.activation)
     if len(seen) != len(others) + 1 or any(a is not b for a, b in pairwise(seen)):
@@ -111,7 +102,13 @@ class Stage(nn.Module):
         every_layer = find_layers(self.model)[1]
         own = grid.layout.layers_of(index)
         self.layers = [every_layer[number] for number in own]
-        self.received: Tensor | None = None
+        self.vocabulary: int = self.model.config.get_text_config().vocab_size
+        self.owed: dict[nn.Module, list[Owed]] = {}
+        """By layer, under the zero-bubble schedule."""
+        self.batch: MicroBatch | None = None
+        """During a forward pass."""
+        self._received: Tensor | None = None
+        self._tally = Tally.of(self.model)
         if not (self.is_first and self.is_last):
             self.outline = trace(config)
             self._cut(list(every_layer[: own.start]), list(every_layer[own.stop :]))
@@ -139,8 +136,8 @@ class Stage(nn.Module):
             replace_forward(layer, _stop)
 
     def _hand_over(self, *_args: Any, **_kwargs: Any) -> Any:
-        assert self.received is not None
-        return _as_layer_output(self.received, self.outline.extras)
+        assert self._received is not None
+        return _as_layer_output(self._received, self.outline.extras)
 
     def kept_buffers(self, *, once: bool) -> dict[str, Tensor]:
         """The buffers that are saved with the model. With `once`, those that this stage saves."""
@@ -158,15 +155,28 @@ class Stage(nn.Module):
 
     def empty_input(self, batch: MicroBatch) -> list[Tensor]:
         """Room for what passes between two stages, in either direction."""
-        shape = (*batch.ids.shape, *self.outline.width)
-        return [torch.empty(shape, dtype=self.dtype, device=self.grid.device)]
+        rows, length = self._own_tokens(batch.ids).shape
+        room = [batch.ids.new_empty(rows, length, *self.outline.width, dtype=self.dtype)]
+        if self._tally:
+            room.append(batch.ids.new_empty(rows, 2, self._tally.experts, dtype=torch.float32))
+        return room
 
     def forward(self, batch: MicroBatch, *received: Tensor) -> list[Tensor]:
-        """Returns what the next stage receives or, on the last stage, the logits."""
-        self.received = received[0] if received else None
+        """Returns the activation or, on the last stage, the logits. Then any routers' tally."""
+        self.batch, self._received = batch, received[0] if received else None
+        if self._tally:
+            self._tally.start()
         try:
-            return [call(self.model, batch.ids, batch.positions).logits]
+            output = call(self.model, batch.ids, batch.positions).logits
         except _Stop as stop:
-            return [stop.activation.to(self.dtype)]
+            output = stop.activation.to(self.dtype)
         finally:
-            self.received = None
+            self.batch = self._received = None
+        if not self._tally:
+            return [output]
+        return [output, sum(received[1:], self._tally.finish(self._own_tokens(batch.real)))]
+
+    def _own_tokens(self, tensor: Tensor) -> Tensor:
+        layout, position = self.grid.layout, self.grid.position
+        index = position.cp * layout.tp + position.tp if layout.sequence_parallel else position.cp
+        return tensor.chunk(layout.slices, 1)[index]

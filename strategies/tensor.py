@@ -6,14 +6,14 @@ those two points every gradient is partial, so whatever is left whole there has 
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from strategies import blocks, collectives, hooks
+from strategies import blocks, collectives, dropout, hooks, linear
 from strategies.blocks import Block, output_dim
-from strategies.dropout import Fork
 from strategies.layout import portion
 from strategies.stage import Stage
 
@@ -27,10 +27,16 @@ def split_layers(stage: Stage) -> None:
 
 
 def fan_out(stage: Stage, tensor: Tensor) -> Tensor:
+    """On the way into a block. Tokens run along the last dimension but one."""
+    if stage.grid.layout.sequence_parallel:
+        return collectives.gather_and_fan_out(tensor, stage.grid["tp"], -2)
     return collectives.fan_out(tensor, stage.grid["tp"])
 
 
 def add_up(stage: Stage, tensor: Tensor) -> Tensor:
+    """On the way out of a block."""
+    if stage.grid.layout.sequence_parallel:
+        return collectives.add_up_and_split(tensor, stage.grid["tp"], -2)
     return collectives.add_up(tensor, stage.grid["tp"])
 
 
@@ -41,16 +47,14 @@ def sum_gradients_under(stage: Stage, module: nn.Module, spare: tuple[Any, ...] 
 
 
 def _split_block(stage: Stage, block: Block, *, is_layer: bool) -> None:
-    fork = Fork(stage.grid["tp"], stage.grid.device)
+    next_masks = partial(dropout.next_masks, stage.grid.device, stage.grid["tp"])
 
     def enter(tensor: Tensor) -> Tensor:
-        if not block.gathered:
-            fork.part()
+        next_masks(differ=not block.gathered)
         return fan_out(stage, tensor)
 
     def leave(tensor: Tensor) -> Tensor:
-        if not block.gathered:
-            fork.rejoin()
+        next_masks(differ=stage.grid.layout.sequence_parallel)
         return add_up(stage, tensor)
 
     for name, projection in block.columns.items():
@@ -113,11 +117,7 @@ def _split_rows(stage: Stage, block: Block, projection: Any, leave: hooks.Change
     if block.gathered:
         hooks.before(projection, lambda whole: whole[..., own.start : own.stop])
 
-    def forward(part: Tensor) -> Tensor:
-        total = leave(F.linear(part, projection.weight if dim == 1 else projection.weight.T))
-        return total if projection.bias is None else total + projection.bias
-
-    hooks.replace_forward(projection, forward)
+    hooks.replace_forward(projection, partial(linear.project, projection, then=leave))
 
 
 def _recount_heads(block: Block, tp: int) -> None:

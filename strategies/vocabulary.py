@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from strategies import collectives, hooks
+from strategies.batch import IGNORED
 from strategies.grid import Group
 from strategies.layout import portion
 from strategies.stage import Stage
-
-IGNORED = -100
 
 
 def split_vocabulary(stage: Stage) -> None:

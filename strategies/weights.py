@@ -29,7 +29,13 @@ class Piece:
 
     def of(self, tensor: Tensor) -> Tensor:
         """This piece of the rank's tensor, or of its gradient or moments."""
-        return tensor[tuple(slice(at, at + n) for at, n in zip(self.at, self.size, strict=True))]
+        return self._box(tensor, self.at)
+
+    def of_whole(self, parameter: Tensor) -> Tensor:
+        return self._box(parameter, self.offset)
+
+    def _box(self, tensor: Tensor, start: tuple[int, ...]) -> Tensor:
+        return tensor[tuple(slice(at, at + n) for at, n in zip(start, self.size, strict=True))]
 
     def is_first_copy(self, grid: Grid) -> bool:
         """True on exactly one of the ranks that hold this box: it saves it, and counts its norm."""

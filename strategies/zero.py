@@ -10,49 +10,69 @@ Stage 0 is stage 1 with shard groups of one rank.
 """
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
 
 from strategies import fsdp_internals
+from strategies.expert import find_experts
 from strategies.grid import Grid
+from strategies.offload import Store
 from strategies.stage import Stage
 
-Allocate = Callable[[int], Tensor]
-"""Returns that many fp32 zeros, wherever the state is kept."""
 
-
-def shard(stage: Stage, allocate: Allocate) -> None:
+def shard(stage: Stage, store: Store) -> None:
     """Shards the stage's fp32 master weights over the replicas, and gives them memory."""
-    grid = stage.grid
     for weight in stage.weights:
         if not weight.shape:
             weight.as_vector()
-    mesh = _mesh(grid, "replicate", "shard")
-    for unit in [*_separable(stage.layers), stage]:
-        precision = MixedPrecisionPolicy(
-            param_dtype=stage.dtype,
-            reduce_dtype=torch.float32,
-            cast_forward_inputs=unit is not stage and stage.dtype != torch.float32,
-        )
+    # Experts that EP has shared out have fewer replicas than the rest, so they form units apart.
+    apart = stage.grid.layout.ep > 1
+    experts = [module for layer in stage.layers for module in find_experts(layer) if apart]
+    _shard_units(stage, store, experts, "expert_replicate", "expert_shard")
+    _shard_units(stage, store, [*_separable(stage.layers), stage], "replicate", "shard")
+
+
+def _shard_units(
+    stage: Stage, store: Store, units: list[nn.Module], replicate: str, shard: str
+) -> None:
+    """A unit's weights are gathered together, and its gradients reduced together."""
+    grid, group = stage.grid, stage.grid[shard]
+    mesh, offload = _mesh(grid, replicate, shard), grid.layout.offload
+    pinned = offload == "cpu" and grid.device.type == "cuda"
+    for unit in units:
+        for weight in stage.weights.under(unit):
+            if not isinstance(weight.parameter, DTensor):  # else it is in a unit inside this one
+                rows = -(-len(weight.parameter) // group.size)  # FSDP2 cuts as `chunk` does
+                own = range(rows * group.index, rows * (group.index + 1))
+                weight.pieces = weight.pieces_within(0, own)
+                weight.share(replicate, partial=False)
         sharded: Any = fully_shard(
-            unit, mesh=mesh, mp_policy=precision, reshard_after_forward=grid.layout.zero == 3
+            unit,
+            mesh=mesh,
+            reshard_after_forward=grid.layout.zero == 3,
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=stage.dtype,
+                reduce_dtype=torch.float32,
+                cast_forward_inputs=unit in stage.layers and stage.dtype != torch.float32,
+            ),
+            offload_policy=OffloadPolicy() if offload == "none" else CPUOffloadPolicy(pinned),
         )
         # The loss is already divided by the global number of targets, so replicas simply add up.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        fsdp_internals.give_memory(unit, allocate)
+        fsdp_internals.give_memory(unit, store, gradients_too=offload != "none")
         fsdp_internals.reduce_unused_gradients_too(unit)
-
-    group = grid["shard"]
-    for weight in stage.weights:
-        rows = -(-len(weight.parameter) // group.size)  # FSDP2 cuts dimension 0 as `chunk` does
-        weight.pieces = weight.pieces_within(0, range(rows * group.index, rows * (group.index + 1)))
-        weight.share("replicate", partial=False)
 
 
 def _separable(layers: list[nn.Module]) -> list[nn.Module]:
@@ -78,3 +98,10 @@ def prepare_backward(stage: Stage, *, last: bool) -> None:
     stage.set_requires_gradient_sync(last or zero >= 2)
     stage.set_requires_all_reduce(last)
     stage.set_reshard_after_backward(last or zero == 3)
+
+
+def put_off_reduction(stage: Stage) -> None:
+    """For a backward pass that leaves the weights' gradients for later."""
+    assert isinstance(stage, FSDPModule)
+    prepare_backward(stage, last=False)
+    stage.set_requires_gradient_sync(False)

@@ -4,9 +4,11 @@ import pytest
 
 from orchestrator import load_config
 from orchestrator.config.compose import options
+from orchestrator.control.prepare import workload
 from orchestrator.planner.choose import choose
-from orchestrator.planner.shape import Node, Workload
-from tests.support.reference import assert_matches
+from orchestrator.planner.shape import Node
+from tests.support.reference import assert_matches, single_process
+from tests.support.runs import Run, random_rows, save_model
 
 # The GPUs of each node, and what the preset must make of them.
 PRESETS = {
@@ -17,6 +19,15 @@ PRESETS = {
     "pp": ([2, 2], {"dp": 1, "pp": 4}),
     "dp_pp": ([2, 2], {"dp": 2, "pp": 2, "zero": 0}),
     "dp_tp": ([2, 2], {"dp": 2, "tp": 2, "zero": 0}),
+    "zero2": ([3], {"dp": 3, "zero": 2, "shard": 3}),
+    "sharded_ddp": ([2], {"dp": 2, "zero": 2}),
+    "zero3": ([3], {"dp": 3, "zero": 3, "shard": 3}),
+    "fsdp": ([2], {"dp": 2, "zero": 3}),
+    "hsdp": ([2, 2], {"dp": 4, "zero": 3, "shard": 2}),
+    "zero_offload": ([2], {"dp": 2, "zero": 3, "offload": "cpu"}),
+    "tp_sp": ([4], {"tp": 4, "sequence_parallel": True}),
+    "cp": ([2, 2], {"dp": 1, "cp": 4}),
+    "ep": ([2, 2], {"dp": 4, "ep": 4}),
     "dp_pp_tp": ([4, 4], {"dp": 2, "pp": 2, "tp": 2, "zero": 0}),
     "dp_pp_tp_zero1": ([4, 4], {"dp": 2, "pp": 2, "tp": 2, "zero": 1, "shard": 2}),
 }
@@ -27,10 +38,12 @@ def test_every_preset_is_listed_here():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_preset_matches_one_process(preset, run, reference):
+def test_preset_matches_one_process(preset, tmp_path):
     gpus, expected = PRESETS[preset]
+    model = save_model(tmp_path / "model", "mixtral" if preset == "ep" else "llama")
+    run = Run.create(tmp_path, model, random_rows())
     nodes = [Node(str(number), "host", count) for number, count in enumerate(gpus)]
     strategy = load_config([f"+strategy={preset}"]).strategy
-    layout = choose(Workload(run.model.shape(), 11, 24), nodes, strategy).layout
+    layout = choose(workload(run.job, run.model), nodes, strategy).layout
     assert layout.to_dict().items() >= expected.items()
-    assert_matches(run, layout, reference)
+    assert_matches(run, layout, single_process(model, random_rows()))

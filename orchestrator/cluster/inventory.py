@@ -82,10 +82,12 @@ class Inventory:
         nodes = []
         for node_id in filter(self._probed.__contains__, usable):
             host, real = living[node_id]["NodeManagerHostname"], self._probed[node_id]
+            cap = int((self._config.gpu_memory_gib or 0) * 2**30) or None
             if real and self._config.device != "cpu":
-                nodes.append(Node(node_id, host, counts[node_id], False, *real[0][1:]))
+                memory = min(real[0].memory, cap or real[0].memory)
+                nodes.append(Node(node_id, host, counts[node_id], False, memory, real[0].bf16))
             elif self._config.device != "cuda":
-                nodes.append(Node(node_id, host, counts[node_id]))
+                nodes.append(Node(node_id, host, counts[node_id], gpu_memory=cap))
         # NCCL and gloo do not mix, so real GPUs push virtual ones out.
         return [node for node in nodes if not node.virtual] or nodes
 

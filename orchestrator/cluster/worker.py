@@ -26,6 +26,11 @@ if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
 
     from orchestrator.engine.rendezvous import Address
 
+LESS_MEMORY = (
+    "To need less, lower strategy.micro_batch, or set strategy.recompute=full, strategy.zero=3 or "
+    "strategy.offload=cpu, and resume."
+)
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -89,7 +94,7 @@ class Worker:
         except TrainingError as error:
             return Failure("error", str(error), time.time())
         except torch.OutOfMemoryError as error:
-            return Failure("out_of_memory", f"Rank {rank}: {error}", time.time())
+            return Failure("out_of_memory", f"Rank {rank}: {error}\n{LESS_MEMORY}", time.time())
         except Exception:
             return Failure("error", f"Rank {rank} failed.\n{traceback.format_exc()}", time.time())
         return None

@@ -34,7 +34,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel has the folder inside the package, and a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 GROUPS = ("model", "strategy")
-FOLDER_KEYS = ("run.dir", "checkpoint.dir", "data.cache_dir")
+FOLDER_KEYS = ("run.dir", "checkpoint.dir", "data.cache_dir", "strategy.offload_dir")
 
 
 def options(group: str, folders: Sequence[Path] = (CONF,)) -> list[str]:

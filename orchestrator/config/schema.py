@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
+from strategies.layout import Offload, Recompute, Schedule
+
 
 class Limit(NamedTuple):
     """The numbers that a key accepts: `low <= value < below`."""
@@ -19,7 +21,7 @@ Positive = Annotated[float, Limit("a number above 0", 5e-324)]
 NonNegative = Annotated[float, Limit("a number of at least 0", 0)]
 Fraction = Annotated[float, Limit("a number from 0 to below 1", 0, 1)]
 Auto = Literal["auto"]
-Kind = Literal["dp", "pp", "tp"]
+Kind = Literal["dp", "pp", "tp", "cp", "ep", "shard"]
 
 
 def key(default: Any, meaning: str) -> Any:
@@ -75,8 +77,18 @@ class StrategyConfig:
     dp: Count | Auto = key("auto", "Replicas")
     pp: Count | Auto = key("auto", "Pipeline ranks")
     tp: Count | Auto = key("auto", "Ranks that split each layer, inside one node")
-    zero: Literal["auto", 0, 1] = key("auto", "The ZeRO stage")
+    cp: Count | Auto = key("auto", "Ranks that split each sequence")
+    ep: Count | Auto = key("auto", "Replicas that share the experts out. It divides dp")
+    zero: Literal["auto", 0, 1, 2, 3] = key("auto", "The ZeRO stage")
+    shard: Count | Auto = key("auto", "Replicas that share one copy of the state. Below dp: HSDP")
     micro_batch: Count | Auto = key("auto", "Sequences in one forward pass of a replica")
+    sequence_parallel: bool | Auto = key("auto", "Split the sequence between TP's blocks too")
+    pp_schedule: Schedule | Auto = key("auto", "The order of a pipeline's passes")
+    recompute: Recompute | Auto = key("auto", "What the backward pass computes again")
+    offload: Offload | Auto = key("auto", "Where master weights, gradients and moments are kept")
+    offload_dir: str | None = key(
+        None, "For disk offload, best a node's own disk. Default: run.dir"
+    )
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class ClusterConfig:
     address: str | None = key(None, "A Ray address. Default: RAY_ADDRESS, else an embedded cluster")
     nodes: Count | None = key(None, "Of the embedded cluster. Default: 1 with GPUs, else 2")
     gpus_per_node: Count | None = key(None, "Default: the machine's GPUs, else 4 virtual ones")
+    gpu_memory_gib: Positive | None = key(None, "How much of each GPU may be used, virtual or not")
     device: Literal["auto", "cuda", "cpu"] = key("auto", "cpu makes every GPU a virtual one")
 
 

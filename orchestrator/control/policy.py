@@ -10,7 +10,7 @@ from orchestrator.planner.shape import Node, Workload
 from strategies import Layout
 
 SURVIVED = ("worker_died", "node_died")
-DEGREES_BY_RELEASE: tuple[Kind, ...] = ("dp", "pp", "tp")
+DEGREES_BY_RELEASE: tuple[Kind, ...] = ("shard", "ep", "dp", "cp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
 
 

@@ -9,9 +9,12 @@ from orchestrator.data import cache
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine.job import Job
 from orchestrator.engine.model import Model
+from orchestrator.planner import rules
+from orchestrator.planner.shape import Workload
 from orchestrator.record.folder import RunFolder
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
+from strategies.check import Support
 
 DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
@@ -61,3 +64,19 @@ def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
             "Move them there first, or leave checkpoint.dir as it was."
         )
     return shelf
+
+
+def workload(job: Job, model: Model) -> Workload:
+    """What the planner needs. Refuses a model, a packing or a pin that would give wrong numbers."""
+    config, support = job.config, Support(job.model)
+    name = config.model.path or config.model.name
+    if support.reference and (reason := support.refusal("training")):
+        raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
+    if Sequences(job.tokens).is_packed and (reason := support.refusal("packing")):
+        raise UserError(
+            f"{name} cannot be shown to keep packed documents apart: {reason}. Set data.pack=false."
+        )
+    work = Workload(model.shape(), config.train.global_batch, job.seq_len, support.refusal)
+    if problem := rules.against_model(rules.least_degrees(config.strategy), work, config.strategy):
+        raise UserError(problem)
+    return work

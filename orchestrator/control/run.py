@@ -43,16 +43,13 @@ def run(config: Config) -> Result:
 
 def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop) -> Result:
     # These import torch, which takes seconds.
-    from orchestrator.control.prepare import prepare
+    from orchestrator.control.prepare import prepare, workload
     from orchestrator.engine.model import find_model
 
     display = Display()
     model = find_model(config.model)
     job = prepare(config, model, folder)
-    assert job.config.data.seq_len != "auto"
-    work = Workload(model.shape(), config.train.global_batch, job.config.data.seq_len)
-    if problem := rules.against_model(rules.least_degrees(config.strategy), work):
-        raise UserError(problem)
+    work = workload(job, model)
     if (saved := _saved_step(job)) > job.steps:
         raise UserError(
             f"The run in {folder.path} is at step {saved}, past the {job.steps} that this asks "

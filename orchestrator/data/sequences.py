@@ -34,6 +34,11 @@ class Sequences:
     def tokens(self) -> int:
         return len(self._tokens)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether any sequence holds several documents."""
+        return len(self._spans) > len(self)
+
     def __getitem__(self, number: int) -> Row:
         spans = self._spans[self._bounds[number] : self._bounds[number + 1]]
         ids, labels = np.concatenate([self._tokens[start : start + n] for start, n in spans]).T

@@ -21,6 +21,14 @@ class Job:
     steps: int
     shelf: Shelf
 
+    @property
+    def seq_len(self) -> int:
+        return int(self.config.data.seq_len)
+
+    @property
+    def offload_folder(self) -> Path:
+        return Path(self.config.strategy.offload_dir or self.config.run.dir or "")
+
 
 @dataclass(frozen=True)
 class Ready:

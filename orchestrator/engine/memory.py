@@ -1,12 +1,18 @@
 """How much memory a step takes on this rank's GPU, real or virtual."""
 
 import ctypes
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
 
+from orchestrator.engine.live_bytes import LiveBytes
+
 
 class Meter(Protocol):
+    def counting(self) -> AbstractContextManager[None]:
+        """Around work that happens on the GPU."""
+
     def sample(self) -> None:
         """Called where the use of memory may be at its highest."""
 
@@ -14,13 +20,22 @@ class Meter(Protocol):
         """The most bytes in use since the last call."""
 
 
-def meter_for(device: torch.device) -> Meter:
-    return CudaMeter(device) if device.type == "cuda" else HeapMeter()
+def meter_for(device: torch.device, cap_gib: float | None) -> Meter:
+    """Past the cap, an allocation raises `torch.OutOfMemoryError`. Without one, nothing is slowed."""
+    cap = int(cap_gib * 2**30) if cap_gib else None
+    if device.type == "cuda":
+        return CudaMeter(device, cap)
+    return LiveBytes(cap) if cap else HeapMeter()
 
 
 class CudaMeter:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device = device
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min((cap or total) / total, 1.0), device)
+
+    def counting(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def sample(self) -> None:
         """The allocator keeps the peak itself."""
@@ -43,6 +58,9 @@ class _MallInfo(ctypes.Structure):
 
 class HeapMeter:
     """For a virtual GPU: how far the C heap has grown. It reads 0 before glibc 2.33."""
+
+    def counting(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def __init__(self) -> None:
         self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", lambda: _MallInfo())

@@ -1,5 +1,6 @@
 """Finding the model that a config names, and everything about it that is known before training."""
 
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from orchestrator.state.export import export
 from orchestrator.state.pretrained import Pretrained, has_weights
 from strategies import UserError
 from strategies.blocks import find_blocks
+from strategies.expert import find_experts
 from strategies.skeleton import find_layers, skeleton
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,12 +42,21 @@ class Model:
         model = skeleton(self.config)
         layers = find_layers(model)[1]
         blocks = [block for layer in layers for block in find_blocks(model, layer)]
+        counts = [experts.num_experts for experts in find_experts(layers)]
+        top_k = getattr(self.text_config, "num_experts_per_tok", None) or 1
+
+        def active(layer: torch.nn.Module) -> int:
+            idle = (_size(e) * (1 - top_k / e.num_experts) for e in find_experts(layer))
+            return _size(layer) - int(sum(idle))
+
         return ModelShape(
-            parameters=sum(p.numel() for p in model.parameters()),
-            layers=tuple(sum(p.numel() for p in layer.parameters()) for layer in layers),
+            parameters=_size(model),
+            layers=tuple(map(_size, layers)),
             width=model.get_input_embeddings().weight.shape[1],
             vocabulary=self.text_config.vocab_size,
             heads=frozenset((block.heads, block.kv_heads) for block in blocks if block.heads),
+            experts=math.gcd(*counts),
+            active=tuple(map(active, layers)) if counts else None,
         )
 
     def export(self, checkpoint: Path, precision: str, folder: Path) -> None:
@@ -57,6 +68,10 @@ class Model:
         else:
             GenerationConfig.from_model_config(self.config).save_pretrained(folder)
         self.tokenizer.save(folder)
+
+
+def _size(module: torch.nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
 
 
 def find_model(wanted: ModelConfig) -> Model:

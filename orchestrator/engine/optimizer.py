@@ -1,11 +1,11 @@
 """AdamW on a rank's own shards, its schedule, and fp16's loss scale."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
@@ -13,9 +13,11 @@ from torch.optim.adamw import adamw
 from orchestrator.config.schema import OptimConfig
 from orchestrator.state.boxes import MODEL, Box
 from orchestrator.state.shelf import Progress
+from strategies.offload import Store
 from strategies.weights import Piece, Weight
-from strategies.zero import Allocate
 
+STREAMED_NUMBERS = 2**22
+"""Of offloaded state, updated at a time."""
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_LARGER_SCALE = 2000
 
@@ -23,12 +25,12 @@ STEPS_BEFORE_LARGER_SCALE = 2000
 class Shard:
     """This rank's part of one parameter: the fp32 master weight and Adam's moments."""
 
-    def __init__(self, weight: Weight, allocate: Allocate) -> None:
+    def __init__(self, weight: Weight, store: Store) -> None:
         self.weight = weight
         self.parameter = cast(DTensor, weight.parameter)
         self.master = self.parameter.to_local().detach()
         self.exp_avg, self.exp_avg_sq = (
-            allocate(self.master.numel()).view_as(self.master) for _ in range(2)
+            store.allocate(self.master.numel()).view_as(self.master) for _ in range(2)
         )
 
     @property
@@ -47,31 +49,61 @@ class Shard:
                 yield piece, Box(prefix + name, shape, piece.offset[: len(shape)], data)
 
 
-def update(
-    shards: Iterable[Shard], optim: OptimConfig, lr: float, updates: int, divisor: float
-) -> None:
-    """Adam's step number `updates + 1`, on the gradients divided by `divisor`."""
-    trained = [(s, grad) for s in shards if (grad := s.gradient) is not None and grad.numel()]
-    for decays in (True, False):
-        if group := [(s, grad) for s, grad in trained if (len(s.weight.shape) > 1) == decays]:
-            device = group[0][1].device
-            adamw(
-                [shard.master for shard, _ in group],
-                [gradient for _, gradient in group],
-                [shard.exp_avg for shard, _ in group],
-                [shard.exp_avg_sq for shard, _ in group],
-                [],
-                list(torch.full((len(group),), float(updates), device=device)),
-                fused=True,
-                grad_scale=torch.full((), divisor, device=device),
-                amsgrad=False,
-                beta1=optim.betas[0],
-                beta2=optim.betas[1],
-                lr=lr,
-                weight_decay=optim.weight_decay if decays else 0.0,
-                eps=optim.eps,
-                maximize=False,
-            )
+class AdamW:
+    def __init__(self, shards: list[Shard], store: Store, optim: OptimConfig, *, offloaded: bool):
+        self._shards, self._store, self._optim, self._offloaded = shards, store, optim, offloaded
+
+    def update(self, lr: float, updates: int, divisor: float) -> None:
+        """Adam's step number `updates + 1`, on the gradients divided by `divisor`."""
+        for decays in (True, False):
+            states = [
+                [shard.master, gradient, shard.exp_avg, shard.exp_avg_sq]
+                for shard in self._shards
+                if (len(shard.weight.shape) > 1) == decays
+                if (gradient := shard.gradient) is not None and gradient.numel()
+            ]
+            step = partial(self._step, lr, updates, divisor, self._optim.weight_decay * decays)
+            if self._offloaded:
+                for piece in (piece for state in states for piece in _in_pieces(state)):
+                    step([piece])
+                    self._store.release(*piece)
+            elif states:
+                step(states)
+
+    def clear_gradients(self) -> None:
+        """Offloaded ones keep their place in the store. The others make room for activations."""
+        for shard in self._shards:
+            if not self._offloaded:
+                shard.parameter.grad = None
+            elif (gradient := shard.gradient) is not None:
+                for (piece,) in _in_pieces([gradient]):
+                    self._store.release(piece.zero_())
+
+    def _step(
+        self, lr: float, updates: int, divisor: float, decay: float, states: list[list[Tensor]]
+    ) -> None:
+        masters, gradients, exp_avgs, exp_avg_sqs = map(list, zip(*states, strict=True))
+        adamw(
+            masters,
+            gradients,
+            exp_avgs,
+            exp_avg_sqs,
+            [],
+            list(masters[0].new_full((len(masters),), updates)),
+            fused=True,
+            grad_scale=masters[0].new_full((), divisor),
+            amsgrad=False,
+            beta1=self._optim.betas[0],
+            beta2=self._optim.betas[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=self._optim.eps,
+            maximize=False,
+        )
+
+
+def _in_pieces(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    return map(list, zip(*(t.view(-1).split(STREAMED_NUMBERS) for t in tensors), strict=True))
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:

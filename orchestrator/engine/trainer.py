@@ -21,12 +21,14 @@ from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.pretrained import Pretrained
 from orchestrator.state.seeded import Seeded
 from orchestrator.state.shelf import Progress
-from strategies import gradients
+from strategies import balance, gradients
+from strategies.batch import MicroBatch
 from strategies.compose import compose
 from strategies.grid import Grid
+from strategies.loss import losses
+from strategies.offload import store_for
 from strategies.pipeline import Pipeline
-from strategies.stage import MicroBatch
-from strategies.vocabulary import cross_entropy
+from strategies.rotary import fix_frequencies
 
 
 class Requests(NamedTuple):
@@ -43,16 +45,19 @@ class Trainer:
         self.job, self.grid = job, grid
         self.progress = Progress()
         self._sequences = Sequences(job.tokens)
-        self._meter = meter_for(grid.device)
-        self._scaled = job.config.train.precision == "fp16"
-
-        def allocate(count: int) -> Tensor:
-            return torch.zeros(count, device=grid.device)
-
-        self.stages = compose(job.model, grid, DTYPES[job.config.train.precision], allocate)
-        self.shards = [optimizer.Shard(w, allocate) for stage in self.stages for w in stage.weights]
-        for layer in (layer for stage in self.stages for layer in stage.layers):
-            layer.register_forward_hook(lambda *_: self._meter.sample())
+        config, offload = job.config, grid.layout.offload
+        self._meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
+        self._scaled = config.train.precision == "fp16"
+        self._store = store = store_for(offload, grid.device, job.offload_folder)
+        with self._meter.counting():
+            self.stages = compose(job.model, grid, DTYPES[config.train.precision], store)
+            self.shards = [optimizer.Shard(w, store) for s in self.stages for w in s.weights]
+        self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offload != "none")
+        self._balance = balance.coefficient(self.stages[0].model)
+        for stage in self.stages:
+            fix_frequencies(stage.model, job.seq_len)
+            for layer in stage.layers:
+                layer.register_forward_hook(lambda *_: self._meter.sample())
 
     def boxes(self, *, moments: bool = True, once: bool = False) -> Iterator[Box]:
         """This rank's state. With `once`, the ranks together give each box a single time."""
@@ -60,6 +65,7 @@ class Trainer:
             for piece, box in shard.boxes(moments=moments):
                 if not once or piece.is_first_copy(self.grid):
                     yield box
+                    self._store.release(box.data)
         for stage in self.stages:
             for name, buffer in stage.kept_buffers(once=once).items():
                 yield Box.whole(MODEL + name, buffer)
@@ -80,42 +86,38 @@ class Trainer:
 
     def step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         """Returns the step's metrics and all ranks' requests, the same on every rank."""
+        with self._meter.counting():
+            return self._step(asked)
+
+    def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         started = time.perf_counter()
         train, optim = self.job.config.train, self.job.config.optim
         step, scale = self.progress.step + 1, self.progress.loss_scale
         rows = self._sequences.batch(step, train.global_batch, train.seed)
         targets = sum(int((row.labels != IGNORED).sum()) for row in rows)
-        batches = micro_batches(rows, self.grid, f"{train.seed} {step}")
+        batches = micro_batches(rows, self.grid, self.job.seq_len, f"{train.seed} {step}")
 
-        loss = self._forward_and_backward(batches, scale / max(targets, 1))
-        held = [
-            (piece, gradient)
-            for shard in self.shards
-            if (gradient := shard.gradient) is not None
-            for piece in shard.weight.pieces
-        ]
-        gradients.add_up_partial(held, self.grid)
-        squared_norm = gradients.squared_norm(held, self.grid)
+        sums = self._forward_and_backward(batches, scale / max(targets, 1), scale / len(rows))
+        squared_norm = self._finish_gradients()
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
-        losses, squares, peaks, saves, stops = self._tell_all(
-            loss, squared_norm, self._meter.take_peak(), *asked
+        loss, aux_loss, squares, peaks, saves, stops = self._tell_all(
+            *sums, squared_norm, self._meter.take_peak(), *asked
         )
 
         norm = math.sqrt(sum(squares)) / scale
         finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
         if finite:
             excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
-            optimizer.update(self.shards, optim, lr, self.progress.updates, scale * excess)
-        for shard in self.shards:
-            shard.parameter.grad = None
+            self._adam.update(lr, self.progress.updates, scale * excess)
+        self._adam.clear_gradients()
         self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
 
         seconds, tokens = time.perf_counter() - started, sum(len(row.ids) for row in rows)
         metrics = {
             "step": step,
             "time": time.time(),
-            "loss": sum(losses) / max(targets, 1),
+            "loss": sum(loss) / max(targets, 1),
             "grad_norm": norm,
             "lr": lr,
             "tokens": tokens,
@@ -125,24 +127,36 @@ class Trainer:
             "gpus": self.grid.layout.gpus,
             "peak_memory_gib": max(peaks) / 2**30,
         }
+        metrics |= {} if self._balance is None else {"aux_loss": sum(aux_loss) / len(rows)}
         metrics |= {"loss_scale": scale} if self._scaled else {}
         metrics |= {} if finite else {"skipped": True}
         return metrics, Requests(save=any(saves), stop=any(stops))
 
-    def _forward_and_backward(self, batches: list[MicroBatch], weight: float) -> Tensor:
-        """Returns this rank's share of the loss, summed over target tokens."""
-        total = torch.zeros((), dtype=torch.float64, device=self.grid.device)
-        group, vocabulary = self.grid["tp"], self.job.model.get_text_config().vocab_size
+    def _forward_and_backward(
+        self, batches: list[MicroBatch], per_token: float, per_row: float
+    ) -> Tensor:
+        """Returns this rank's share of the two losses, each as a sum."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self.grid.device)
 
-        def loss(batch: MicroBatch, logits: Tensor) -> Tensor:
-            summed = cross_entropy(logits, batch.labels, group, vocabulary)
+        def objective(batch: MicroBatch, *outputs: Tensor) -> Tensor:
+            loss = losses(self.stages[-1], batch, *outputs)
             self._meter.sample()
-            if group.index == 0:
-                total.add_(summed.detach())
-            return summed * weight
+            sums.add_(loss.counted_once(self.grid).detach())
+            return loss.tokens * per_token + loss.balance * (per_row * (self._balance or 0.0))
 
-        Pipeline(self.stages, self.grid, batches, loss).run()
-        return total
+        Pipeline(self.stages, self.grid, batches, objective).run()
+        return sums
+
+    def _finish_gradients(self) -> Tensor:
+        """Returns this rank's share of their squared norm."""
+        held = [
+            (piece, gradient)
+            for shard in self.shards
+            if (gradient := shard.gradient) is not None
+            for piece in shard.weight.pieces
+        ]
+        gradients.add_up_partial(held, self.grid)
+        return gradients.squared_norm(held, self.grid, self._store)
 
     def _tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
         """Each of the numbers as every rank has it."""

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import Any
+from itertools import product
+from math import lcm
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.planner import rules
+from orchestrator.planner.memory import bytes_per_parameter
 from orchestrator.planner.placement import capacity, place
-from orchestrator.planner.rules import Degrees
+from orchestrator.planner.rules import Degrees, pin
 from orchestrator.planner.shape import Node, Workload
 from orchestrator.planner.stages import balance
 from strategies import Layout, UserError
+from strategies.layout import Offload
 
 MICRO_BATCH_TOKENS, SMALL_MICRO_BATCH_TOKENS = 4096, 512
 STATE_SHARE = 0.6
 """Of a GPU's memory. The rest is left for activations."""
+T = TypeVar("T")
 
 
 class ClusterTooSmall(UserError):
@@ -33,85 +37,147 @@ class Plan:
         return {"layout": self.layout.to_dict(), "gpus": self.layout.gpus, "reason": self.reason}
 
 
+class _Option(NamedTuple):
+    degrees: Degrees
+    zero: int
+    offload: Offload
+
+
 def choose(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> Plan:
     """Pins are obeyed, or refused with a `UserError`."""
     least = rules.least_degrees(strategy)
-    if problem := rules.against_model(least, work):
+    if problem := rules.against_model(least, work, strategy):
         raise UserError(problem)
     if problem := rules.against_cluster(least, nodes):
         raise ClusterTooSmall(problem)
-    memory = min((node.gpu_memory for node in nodes if node.gpu_memory), default=float("inf"))
-    asked = () if strategy.uses == "auto" else strategy.uses
 
-    def merit(option: tuple[Degrees, int]) -> tuple[Any, ...]:
-        degrees, zero = option
-        excess = max(_state_bytes(work, degrees, zero) - STATE_SHARE * memory, 0)
-        in_use = [degrees[kind] > 1 for kind in asked]
-        # `auto` splits the model only to make it fit.
-        plain = bool(asked) or degrees["pp"] * degrees["tp"] == least["pp"] * least["tp"]
-        return sum(in_use), -excess, plain, prod(degrees.values()), in_use, degrees["dp"], -zero
-
-    zeros = (0, 1) if strategy.zero == "auto" else (strategy.zero,)
-    options = [(degrees, zero) for degrees in _degrees(work, nodes, strategy) for zero in zeros]
-    degrees, zero = max(options, key=merit)
-    layout = Layout(
-        dp=degrees["dp"],
-        pp=degrees["pp"],
-        tp=degrees["tp"],
-        zero=zero,
-        shard=degrees["dp"] if zero else 1,
-        micro_batch=_micro_batch(work, degrees, strategy),
-        stages=balance(work.model, degrees["pp"]),
+    zeros = _allowed(strategy.zero, [3] if strategy.offload in ("cpu", "disk") else range(4))
+    offloads: Sequence[Offload] = _allowed(strategy.offload, ["none", "cpu"])
+    options = [
+        _Option(degrees if zero else degrees | {"shard": 1}, zero, offload)
+        for degrees, zero, offload in product(_degrees(work, nodes, strategy), zeros, offloads)
+        if zero or least["shard"] == 1
+    ]
+    options.sort(key=lambda option: _merit(option, work, nodes, strategy), reverse=True)
+    degrees, zero, offload = next(
+        option for option in options if not rules.against_model(option.degrees, work, strategy)
     )
-    return Plan(layout, place(layout, nodes), _explain(layout, work, nodes, strategy))
+    fixed: dict[str, Any] = {
+        name: value
+        for name in ("pp_schedule", "recompute")
+        if (value := getattr(strategy, name)) != "auto"
+    }
+    layout = Layout(
+        **fixed | degrees,
+        zero=zero,
+        offload=offload,
+        micro_batch=pin(strategy, "micro_batch") or _micro_batch(work, degrees),
+        sequence_parallel=strategy.sequence_parallel is True and degrees["tp"] > 1,
+        stages=balance(work.model, rules.stage_count(degrees, strategy)),
+    )
+    return Plan(layout, place(layout, nodes), _explain(degrees, work, nodes, strategy))
+
+
+def _allowed(setting: Any, free: Sequence[T]) -> Sequence[T]:
+    return free if setting == "auto" else [setting]
+
+
+def _asked(strategy: StrategyConfig) -> tuple[str, ...]:
+    """The kinds that are to have a degree of at least 2."""
+    kinds: tuple[str, ...] = () if strategy.uses == "auto" else strategy.uses
+    return (*kinds, "tp") if strategy.sequence_parallel is True and "tp" not in kinds else kinds
 
 
 def _degrees(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> Iterator[Degrees]:
-    """Every set of degrees that works, each with as many replicas as there is room and work for."""
+    """Every set of degrees that fits the cluster and the model's shape."""
+    free = {*_asked(strategy), *(("dp", "pp", "tp") if strategy.uses == "auto" else ())}
 
-    def choices(axis: str, most: int) -> Sequence[int]:
-        if (pin := getattr(strategy, axis)) != "auto":
-            return [pin]
-        return (
-            range(1, max(most, 1) + 1) if strategy.uses == "auto" or axis in strategy.uses else [1]
+    def choices(kind: str, most: int) -> Sequence[int]:
+        return _allowed(
+            getattr(strategy, kind), range(1, (max(most, 1) if kind in free else 1) + 1)
         )
 
-    for tp in choices("tp", max(node.gpus for node in nodes)):
-        for pp in choices("pp", len(work.model.layers)):
-            dp = choices("dp", min(capacity(nodes, tp) // (tp * pp), work.global_batch))[-1]
-            degrees = {"dp": dp, "pp": pp, "tp": tp}
-            if not rules.against_cluster(degrees, nodes) and not rules.against_model(degrees, work):
+    largest = max(node.gpus for node in nodes)
+    heads = min((heads for heads, _ in work.model.heads), default=1)
+    for tp, pp, ep in product(
+        choices("tp", largest),
+        choices("pp", len(work.model.layers)),
+        choices("ep", work.model.experts),
+    ):
+        for cp in choices("cp", heads // tp):
+            step = lcm(ep, pin(strategy, "shard") or 1)
+            room = min(capacity(nodes, tp) // (tp * pp * cp), work.global_batch)
+            dp = pin(strategy, "dp") or max(choices("dp", room)[-1] // step, 1) * step
+            shard = pin(strategy, "shard") or dp
+            if "shard" in free and not pin(strategy, "shard"):
+                shard = _shard_group(dp, largest // (tp * cp))
+            degrees = {"dp": dp, "pp": pp, "tp": tp, "cp": cp, "ep": ep, "shard": shard}
+            fits = dp % step == 0 and not rules.against_cluster(degrees, nodes)
+            if fits and not rules.against_shape(degrees, work, strategy):
                 yield degrees
 
 
-def _state_bytes(work: Workload, degrees: Degrees, zero: int) -> float:
-    """On one GPU: a 16-bit weight, an fp32 gradient, and the master weight with two moments."""
-    each = 6 + 12 / (degrees["dp"] if zero else 1)
-    return each * work.model.parameters / (degrees["pp"] * degrees["tp"])
+def _shard_group(dp: int, on_a_node: int) -> int:
+    """For HSDP: the largest group inside a node that leaves at least two groups."""
+    sizes = [size for size in range(2, dp) if dp % size == 0]
+    return max((size for size in sizes if size <= on_a_node), default=min(sizes, default=dp))
 
 
-def _micro_batch(work: Workload, degrees: Degrees, strategy: StrategyConfig) -> int:
-    if strategy.micro_batch != "auto":
-        return strategy.micro_batch
-    rows = -(-work.global_batch // degrees["dp"])
-    size = rows // degrees["pp"]
+def _in_use(kind: str, degrees: Degrees) -> bool:
+    return degrees[kind] > 1 and (kind != "shard" or degrees["shard"] < degrees["dp"])
+
+
+def _merit(
+    option: _Option, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
+) -> tuple[Any, ...]:
+    """What the preset asks for; then what fits; then the least machinery, on the most GPUs."""
+    (degrees, zero, offload), model = option, work.model
+    in_use = [_in_use(kind, degrees) for kind in _asked(strategy)]
+    split = degrees["pp"] * degrees["tp"]
+    gathered = (max(model.layers) + model.parameters - sum(model.layers)) / model.parameters
+    shards = degrees["shard"] * degrees["cp"]
+    each = bytes_per_parameter(zero, shards, offload, 4 if nodes[0].virtual else 2, gathered)
+    memory = min((node.gpu_memory for node in nodes if node.gpu_memory), default=float("inf"))
+    excess = max(each * model.parameters / split - STATE_SHARE * memory, 0)
+    plain = strategy.uses != "auto" or all(
+        degrees[kind] == 1 or pin(strategy, kind) or kind in _asked(strategy)
+        for kind in ("pp", "tp")
+    )
+    sizes = rules.gpus(degrees), in_use, degrees["dp"], degrees["ep"]
+    return sum(in_use), -excess, offload == "none", plain, *sizes, -zero
+
+
+def _micro_batch(work: Workload, degrees: Degrees) -> int:
+    size = -(-work.global_batch // degrees["dp"]) // degrees["pp"]
     if degrees["pp"] > 1 and size * work.seq_len > SMALL_MICRO_BATCH_TOKENS:
         size //= 2  # more micro-batches keep a pipeline busier
-    return max(min(size, MICRO_BATCH_TOKENS // work.seq_len), 1)
+    size = min(size, MICRO_BATCH_TOKENS * degrees["cp"] // work.seq_len)
+    return size if size > 1 and not work.refusal("batching") else 1
 
 
 def _explain(
-    layout: Layout, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
+    degrees: Degrees, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
 ) -> str:
-    total = capacity(nodes, 1)
-    share = f"{layout.gpus} of {total} GPUs" if layout.gpus < total else "every GPU"
+    used, total = rules.gpus(degrees), capacity(nodes, 1)
+    share = f"{used} of {total} GPUs" if used < total else "every GPU"
     reason = f"strategy={strategy.name} uses {share}."
     if strategy.uses == "auto":
-        reason += " It splits no more than the model's state needs in order to fit."
-    for axis in () if strategy.uses == "auto" else strategy.uses:
-        if getattr(layout, axis) == 1 and getattr(strategy, axis) == "auto":
-            doubled = {kind: getattr(layout, kind) for kind in rules.AXES} | {axis: 2}
-            cause = "the model" if rules.against_model(doubled, work) else "the cluster"
-            cause = "the batch" if axis == "dp" and work.global_batch == 1 else cause
-            reason += f" {axis.upper()} drops to 1, as {cause} allows no more."
+        reason += " It splits only as far as memory asks."
+    for kind in _asked(strategy):
+        if _in_use(kind, degrees) or pin(strategy, kind):
+            continue
+        if kind == "shard":
+            reason += " There are too few replicas for two groups, so all share one copy."
+        else:
+            reason += f" {kind.upper()} drops to 1, as {_obstacle(kind, degrees, work, strategy)}."
     return reason
+
+
+def _obstacle(kind: Any, degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str:
+    if kind == "dp":
+        return f"the {'batch' if work.global_batch == 1 else 'cluster'} allows no more"
+    if rules.against_shape(degrees | {kind: 2}, work, strategy):
+        return "the model allows no more"
+    if reason := work.refusal(kind):
+        return f"it is not exact on this model: {reason}"
+    return "the cluster allows no more"

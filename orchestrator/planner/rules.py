@@ -1,22 +1,48 @@
 """Why a set of degrees cannot work, in words that a user can act on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from math import lcm, prod
 
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.planner.placement import capacity
 from orchestrator.planner.shape import Node, Workload
+from strategies import UserError
+from strategies.layout import Feature
 
-AXES = ("dp", "pp", "tp")
+AXES = ("dp", "pp", "tp", "cp")
+"""Their product is the number of GPUs."""
+WITHIN_DP = ("ep", "shard")
+CHUNKS = 2
+"""Stages for each rank under the interleaved schedule."""
 Degrees = dict[str, int]
 
 
+def pin(strategy: StrategyConfig, kind: str) -> int | None:
+    value = getattr(strategy, kind)
+    return None if value == "auto" else value
+
+
 def least_degrees(strategy: StrategyConfig) -> Degrees:
-    """The pins, and 1 for the rest. If these cannot work, nothing can."""
-    return {axis: 1 if (pin := getattr(strategy, axis)) == "auto" else pin for axis in AXES}
+    """The pins, and the least that goes with them. If these cannot work, nothing can."""
+    degrees = {kind: pin(strategy, kind) or 1 for kind in (*AXES, *WITHIN_DP)}
+    degrees["dp"] = pin(strategy, "dp") or lcm(degrees["ep"], degrees["shard"])
+    for kind in WITHIN_DP:
+        if degrees["dp"] % degrees[kind]:
+            raise UserError(
+                f"strategy.{kind}={degrees[kind]} must divide strategy.dp={degrees['dp']}. "
+                "Change either, or leave one at auto."
+            )
+    if degrees["shard"] > 1 and strategy.zero == 0:
+        raise UserError("strategy.shard needs a ZeRO stage above 0. Set strategy.zero.")
+    return degrees
+
+
+def gpus(degrees: Degrees) -> int:
+    return prod(degrees[axis] for axis in AXES)
 
 
 def against_cluster(degrees: Degrees, nodes: Sequence[Node]) -> str | None:
-    dp, pp, tp = (degrees[axis] for axis in AXES)
+    tp = degrees["tp"]
     largest, total = max((node.gpus for node in nodes), default=0), capacity(nodes, 1)
     if not total:
         return "The cluster has no free GPU."
@@ -25,32 +51,69 @@ def against_cluster(degrees: Degrees, nodes: Sequence[Node]) -> str | None:
             f"strategy.tp={tp} needs {tp} GPUs on one node, as a TP group never leaves a node, "
             f"and the largest has {largest}. Lower strategy.tp, or use larger nodes."
         )
-    if dp * pp * tp > capacity(nodes, tp):
-        pins = " × ".join(f"strategy.{axis}={n}" for axis, n in degrees.items() if n > 1)
-        whole = (
-            "" if capacity(nodes, tp) == total else f", {capacity(nodes, tp)} in whole TP groups"
-        )
+    if gpus(degrees) > (usable := capacity(nodes, tp)):
+        pins = " × ".join(f"strategy.{axis}={degrees[axis]}" for axis in AXES if degrees[axis] > 1)
+        whole = "" if usable == total else f", {usable} of them in whole TP groups"
         return (
-            f"{pins} needs {dp * pp * tp} GPUs, and the cluster has {total}{whole}. "
+            f"{pins} needs {gpus(degrees)} GPUs, and the cluster has {total}{whole}. "
             "Lower a degree, or add GPUs."
         )
     return None
 
 
-def against_model(degrees: Degrees, work: Workload) -> str | None:
-    pp, tp, layers = degrees["pp"], degrees["tp"], len(work.model.layers)
-    if pp > layers:
+def stage_count(degrees: Degrees, strategy: StrategyConfig) -> int:
+    interleaved = strategy.pp_schedule == "interleaved" and degrees["pp"] > 1
+    return degrees["pp"] * (CHUNKS if interleaved else 1)
+
+
+def against_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
+    model, tp, ep = work.model, degrees["tp"], degrees["ep"]
+    if (stages := stage_count(degrees, strategy)) > len(model.layers):
         return (
-            f"strategy.pp={pp} needs a layer for each stage, and the model has {layers}. Lower it."
+            f"strategy.pp={degrees['pp']} needs a layer for each of {stages} stages, "
+            f"and the model has {len(model.layers)}. Lower it."
         )
-    for heads, kv_heads in sorted(work.model.heads):
+    for heads, kv_heads in sorted(model.heads):
         works = [n for n in range(1, heads + 1) if _splits_heads(n, heads, kv_heads)]
         if tp not in works:
             return (
                 f"strategy.tp={tp} cannot split {heads} attention heads with {kv_heads} KV heads. "
                 f"Choose from: {', '.join(map(str, works))}."
             )
+    if ep > 1 and (not model.experts or model.experts % ep):
+        return f"strategy.ep={ep} must divide the model's experts, and it has {model.experts}."
+    if degrees["cp"] > work.seq_len:
+        return f"strategy.cp={degrees['cp']} is more than data.seq_len={work.seq_len}. Lower it."
     return None
+
+
+def against_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
+    """This may run checks on the model, so ask it only about degrees that are wanted."""
+    if problem := against_shape(degrees, work, strategy):
+        return problem
+    for feature, setting in _features(degrees, work, strategy):
+        if reason := work.refusal(feature):
+            return (
+                f"strategy.{setting} is refused for this model, as it would not give the numbers "
+                f"of a single process: {reason}. Leave it out."
+            )
+    return None
+
+
+def _features(
+    degrees: Degrees, work: Workload, strategy: StrategyConfig
+) -> Iterator[tuple[Feature, str]]:
+    if (pin(strategy, "micro_batch") or 1) > 1:
+        yield "batching", f"micro_batch={strategy.micro_batch}"
+    if strategy.recompute in ("selective", "full"):
+        yield strategy.recompute, f"recompute={strategy.recompute}"
+    for kind in ("pp", "tp", "cp", "ep"):
+        if degrees[kind] > 1:
+            yield kind, f"{kind}={degrees[kind]}"
+    if any(kv_heads < degrees["tp"] for _, kv_heads in work.model.heads):
+        yield "kv_copies", f"tp={degrees['tp']}, with more ranks than KV heads,"
+    if strategy.sequence_parallel is True and degrees["tp"] > 1:
+        yield "sequence_parallel", "sequence_parallel=true"
 
 
 def _splits_heads(tp: int, heads: int, kv_heads: int) -> bool:

@@ -1,6 +1,9 @@
 """What the planner knows of the model and of the cluster."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from strategies.layout import Feature
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,10 @@ class ModelShape:
     vocabulary: int
     heads: frozenset[tuple[int, int]]
     """The query heads and KV heads of each kind of attention block."""
+    experts: int = 0
+    """In a layer."""
+    active: tuple[int, ...] | None = None
+    """With experts: the parameters of each layer that one token goes through."""
 
 
 @dataclass(frozen=True)
@@ -31,3 +38,5 @@ class Workload:
     model: ModelShape
     global_batch: int
     seq_len: int
+    refusal: Callable[[Feature], str | None] = lambda _: None
+    """Why a feature is not exact on this model, if it is not."""

@@ -9,10 +9,10 @@ from orchestrator.planner.shape import ModelShape
 def balance(model: ModelShape, stages: int) -> tuple[int, ...]:
     """The layers of each stage, at least one, such that the dearest stage is as cheap as can be.
 
-    A layer costs its parameters, and so does the head. The embedding is a lookup, but its gradient
-    is as large as the head's to fill, reduce and apply: it counts as a tenth of it.
+    A layer costs the parameters that a token goes through, and so does the head. The embedding is
+    a lookup, but has as large a gradient to fill, reduce and apply: it counts as a tenth of the head.
     """
-    costs = list(model.layers)
+    costs = list(model.active or model.layers)
     head = model.width * model.vocabulary
     costs[0] += head // 10
     costs[-1] += head

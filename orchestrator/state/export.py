@@ -1,5 +1,6 @@
 """Writing a model as `transformers` loads it, one file's worth of tensors in memory at a time."""
 
+import copy
 import json
 from itertools import groupby
 from pathlib import Path
@@ -42,8 +43,11 @@ def export(
         metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
         index = {"metadata": metadata, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
-    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
-    model.config.save_pretrained(folder)
+    saved = copy.deepcopy(config)
+    saved.dtype, saved.architectures = dtype, [type(model).__name__]
+    for part in filter(None, (getattr(saved, name) for name in saved.sub_configs)):
+        part.dtype = dtype
+    saved.save_pretrained(folder)
 
 
 def _share_out(tensors: dict[str, Tensor], layers: str, file_bytes: int) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 TOLERANCE = 2e-4
@@ -17,20 +18,26 @@ def single_process(model_folder, rows, steps=3, rates=None, clip=0.5, decay=0.1)
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-6)
     labels = [torch.tensor(row.get("labels", row["input_ids"])) for row in rows]
     targets = sum(int((row[1:] != -100).sum()) for row in labels)
+    coefficient = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+    routing = {} if coefficient is None else {"output_router_logits": True}
     history = []
     for rate in rates or [1e-3] * steps:
-        loss = 0.0
+        loss = aux_loss = 0.0
         for row, wanted in zip(rows, labels, strict=True):
-            logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
-            part = torch.nn.functional.cross_entropy(logits[:-1], wanted[1:], reduction="sum")
-            (part / targets).backward()
-            loss += part.item() / targets
+            output = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **routing)
+            part = F.cross_entropy(output.logits[0, :-1], wanted[1:], reduction="sum") / targets
+            loss += part.item()
+            if routing:
+                aux_loss += output.aux_loss.item() / len(rows)
+                part = part + coefficient * output.aux_loss / len(rows)
+            part.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
         history.append({"loss": loss, "grad_norm": norm.item(), "target_tokens": targets})
+        history[-1] |= {"aux_loss": aux_loss} if routing else {}
     return history, model.state_dict()
 
 

@@ -31,6 +31,19 @@ SETTINGS = {
     "optim.clip": 0.5,
     "optim.schedule": "constant",
 }
+MOE = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 3},
+    "qwen3": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 0.3},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2},
+    "phi3": {"eos_token_id": 2},
+    "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "num_key_value_heads": 4},
+    "mixtral": MOE | {"num_local_experts": 4},
+    "qwen3_moe": MOE | {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0, 1]},
+}
 
 
 def save_model(folder, family="llama", **changes):
@@ -46,8 +59,9 @@ def save_model(folder, family="llama", **changes):
         "tie_word_embeddings": True,
         "pad_token_id": None,
     }
+    fields |= FAMILIES.get(family, {}) | changes
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for parameter in model.parameters():  # so that no norm is all ones, and no bias zero
             parameter.add_(torch.randn_like(parameter) * 0.05)
@@ -88,6 +102,7 @@ class Run:
     def create(cls, folder, model_folder, rows, settings=None):
         folder.mkdir(exist_ok=True)
         paths = {
+            "run.dir": str(folder),
             "model.path": str(model_folder),
             "data.path": str(save_rows(folder / "rows.jsonl", rows)),
         }

@@ -1,0 +1,3 @@
+# Every sequence is split over the GPUs.
+uses: [cp]
+name: cp

@@ -1,0 +1,3 @@
+# Replicas that each hold some of the experts.
+uses: [dp, ep]
+name: ep

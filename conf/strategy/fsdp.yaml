@@ -1,0 +1,3 @@
+# Another name for zero3.
+defaults: [zero3, _self_]
+name: fsdp

@@ -1,0 +1,78 @@
+"""A virtual GPU's memory: the bytes of the live tensors that were made on it, held to a cap."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts each storage that an operation makes, until it is freed.
+
+    Offloaded state is mapped from NumPy or a file. No operation made it, so it is not counted.
+    """
+
+    def __init__(self, cap: int) -> None:
+        super().__init__()
+        self._cap, self._live, self._peak = cap, 0, 0
+        self._sizes: dict[int, int] = {}
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        resize = UntypedStorage.resize_
+
+        def counted_resize(storage: UntypedStorage, size: int) -> Any:
+            if id(storage) in self._sizes:
+                self._set_size(id(storage), size)
+            return resize(storage, size)
+
+        # FSDP2 frees and refills gathered weights by resizing, which is not an operation.
+        with patch.object(UntypedStorage, "resize_", counted_resize), self:
+            yield
+
+    def sample(self) -> None:
+        """The count is always up to date."""
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self._live
+        return peak
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on its local tensor
+        result = func(*args, **kwargs or {})
+        for storage in _storages(result):
+            key = id(storage)
+            if key not in self._sizes:
+                if any(storage is given for given in _storages((args, kwargs))):
+                    continue  # a view of, or a write to, memory that is not the GPU's
+                weakref.finalize(storage, self._forget, key)
+            self._set_size(key, storage.nbytes())
+        return result
+
+    def _set_size(self, key: int, size: int) -> None:
+        growth = size - self._sizes.setdefault(key, 0)
+        if growth > 0 and self._live + growth > self._cap:
+            raise torch.OutOfMemoryError(
+                f"Virtual GPU out of memory. Tried to allocate {growth / 2**20:.2f} MiB, with "
+                f"{self._live / 2**20:.2f} MiB of {self._cap / 2**20:.2f} MiB in use."
+            )
+        self._sizes[key] = size
+        self._live += growth
+        self._peak = max(self._peak, self._live)
+
+    def _forget(self, key: int) -> None:
+        self._live -= self._sizes.pop(key)
+
+
+def _storages(tree: Any) -> list[UntypedStorage]:
+    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
+    plain = (leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter))
+    return [tensor.untyped_storage() for tensor in plain if tensor.is_cpu]

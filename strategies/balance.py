@@ -1,0 +1,75 @@
+"""The balancing loss of a mixture of experts, taken for each sequence so that no layout changes it.
+
+It is the loss that `transformers` gives for that sequence alone: the number of experts times the
+sum, over experts, of the share of tokens sent to each and its mean probability. Both shares run
+over all layers, so the stages pass a running tally along with the activation.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from strategies import collectives
+from strategies.grid import Grid
+
+
+def coefficient(model: nn.Module) -> float | None:
+    """None for a model without a balancing loss."""
+    return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+
+
+class Tally:
+    """Watches a model's routers. A tally is [rows, 2, experts]: choices, and probabilities."""
+
+    def __init__(self, model: Any, routers: dict[nn.Module, int]) -> None:
+        self.experts: int = model.num_experts
+        self._top_k: int = model.num_experts_per_tok
+        self._logits: list[Tensor] | None = None
+        for router, index in routers.items():
+            router.register_forward_hook(lambda _m, _a, out, index=index: self._note(out, index))
+
+    @classmethod
+    def of(cls, model: Any) -> "Tally | None":
+        """Finds the routers where `transformers` would record their logits."""
+        if coefficient(model) is None:
+            return None
+        declared = (getattr(m, "_can_record_outputs", None) or {} for m in model.modules())
+        found = next((kinds["router_logits"] for kinds in declared if "router_logits" in kinds), [])
+        routers = {
+            module: getattr(recorder, "index", 1)
+            for recorder in (found if isinstance(found, list) else [found])
+            for name, module in model.named_modules()
+            if isinstance(module, getattr(recorder, "target_class", recorder))
+            if (getattr(recorder, "layer_name", None) or "") in f"{name}."
+        }
+        return cls(model, routers) if routers else None
+
+    def _note(self, output: Any, index: int) -> None:
+        if self._logits is not None:  # else this is a recompute
+            self._logits.append(output if isinstance(output, Tensor) else output[index])
+
+    def start(self) -> None:
+        self._logits = []
+
+    def finish(self, real: Tensor) -> Tensor:
+        """The tally since `start`, over the tokens that `real` marks."""
+        seen, self._logits = self._logits or [], None
+        tally = torch.zeros(len(real), 2, self.experts, device=real.device)
+        for logits in seen:
+            odds = logits.view(*real.shape, self.experts).float().softmax(-1)
+            chosen = F.one_hot(odds.topk(self._top_k).indices, self.experts).sum(-2)
+            tally = tally + (torch.stack([chosen, odds], 2) * real[..., None, None]).sum(1)
+        return tally
+
+
+def balancing_loss(tally: Tensor, grid: Grid) -> Tensor:
+    """Summed over the rows. It is the same on all ranks that share those rows."""
+    if grid.layout.cp > 1:
+        tally = collectives.add_up(tally, grid["cp"])
+    if grid.layout.sequence_parallel:
+        tally = collectives.add_up(tally, grid["tp"])
+    chosen, odds = tally.unbind(1)
+    tokens = odds.detach().sum(1).clamp(min=1)  # over all layers; a row of padding has none
+    return (tally.shape[2] * (chosen * odds).sum(1) / tokens**2).sum()

@@ -1,0 +1,67 @@
+"""Projections whose weight gradients can be put off, for the zero-bubble schedule.
+
+The stage before waits only for the gradient of the input. So the backward pass computes that, and
+notes what is needed to compute the weight's gradient later, when the rank would otherwise idle.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from strategies import hooks
+
+
+class Owed(NamedTuple):
+    """The gradient of a projection's weight, not yet computed."""
+
+    projection: nn.Module
+    weight: Tensor
+    inputs: Tensor
+    gradient: Tensor
+
+    def pay(self) -> None:
+        due = self.gradient.flatten(0, -2).T @ self.inputs.flatten(0, -2)
+        due = _as_linear(self.projection, due).contiguous()
+        self.weight.grad = due if self.weight.grad is None else self.weight.grad.add_(due)
+
+
+def _as_linear(projection: nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if isinstance(projection, Conv1D) else weight
+
+
+class _InputGradientOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, projection: Any) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.projection = weight, projection
+        return F.linear(inputs, _as_linear(projection, weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        owed = Owed(ctx.projection, ctx.weight, ctx.saved_tensors[0].detach(), gradient)
+        ctx.projection.owed.append(owed)
+        return gradient @ _as_linear(ctx.projection, ctx.weight), None, None
+
+
+def project(projection: Any, inputs: Tensor, then: hooks.Change | None = None) -> Tensor:
+    """What the projection computes, with `then` applied before the bias."""
+    if hasattr(projection, "owed") and projection.weight.requires_grad:
+        product = _InputGradientOnly.apply(inputs, projection.weight, projection)
+    else:
+        product = F.linear(inputs, _as_linear(projection, projection.weight))
+    product = then(product) if then else product
+    return product if projection.bias is None else product + projection.bias
+
+
+def put_off_weight_gradients(layer: nn.Module) -> list[Owed]:
+    """Returns the list to which the layer's backward passes add what they owe."""
+    owed: list[Owed] = []
+    for module in layer.modules():
+        if type(module) in (nn.Linear, Conv1D):
+            vars(module)["owed"] = owed
+            hooks.replace_forward(module, partial(project, module))
+    return owed
