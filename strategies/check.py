@@ -7,6 +7,8 @@ compared with those of the stock model on one document at a time.
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -49,6 +51,13 @@ LAYOUTS: dict[Feature, dict[str, Any]] = {
 }
 
 
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    """Leaves the caller's random numbers alone, and prints nothing about the odd sizes."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        yield
+
+
 class Support:
     """Each feature is tried once, when it is first asked about."""
 
@@ -59,11 +68,16 @@ class Support:
     def refusal(self, feature: Feature) -> str | None:
         """None where the feature is exact on this model. Else why it cannot be used."""
         if feature not in self._found:
-            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-                self._found[feature] = self._try(feature)
+            self._found[feature] = self._try(feature)
         return self._found[feature]
 
+    def unused(self) -> frozenset[str]:
+        """The parameters that text never reaches, such as a vision tower's."""
+        parameters = self.reference.model.named_parameters() if self.reference else ()
+        return frozenset(n for n, p in parameters if p.grad is None and "expert" not in n)
+
     @cached_property
+    @_unnoticed()
     def reference(self) -> "Reference | None":
         for config in shrink.shrunken(self._config):
             try:
@@ -73,6 +87,7 @@ class Support:
                 continue
         return None
 
+    @_unnoticed()
     def _try(self, feature: Feature) -> str | None:
         if not self.reference:
             return "no shrunken copy of it runs, so nothing can be checked"
@@ -177,7 +192,7 @@ def _stock_loss(model: Any, ids: Tensor, balanced: bool) -> float:
     extra = {"output_router_logits": True} if balanced else {}
     output = model(input_ids=ids[None], use_cache=False, **extra)
     loss = F.cross_entropy(output.logits[0, :-1], ids[1:], reduction="sum")
-    loss = loss + (output.aux_loss if balanced else 0)
+    loss = loss + (output.aux_loss if balanced and output.aux_loss is not None else 0)
     loss.backward()
     return loss.item()
 

@@ -31,7 +31,11 @@ def _summed(group: Group) -> Move:
 
 
 def _along(dim: int, move: Move) -> Move:
-    return lambda tensor: move(tensor.movedim(dim, 0).contiguous()).movedim(0, dim).contiguous()
+    def along(tensor: Tensor) -> Tensor:
+        moved = move(tensor.movedim(dim, 0).contiguous()).movedim(0, dim)
+        return moved.clone(memory_format=torch.contiguous_format)  # a view may not be written to
+
+    return along
 
 
 def _own_part(group: Group, dim: int) -> Move:

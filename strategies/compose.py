@@ -1,5 +1,6 @@
 """Applying a `Layout` to a model: the whole order on one screen."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -31,10 +32,14 @@ def split_stage(config: Any, index: int, grid: Grid, dtype: torch.dtype) -> Stag
     return stage
 
 
-def compose(config: Any, grid: Grid, dtype: torch.dtype, store: Store) -> list[Stage]:
+def compose(
+    config: Any, grid: Grid, dtype: torch.dtype, store: Store, frozen: Container[str]
+) -> list[Stage]:
     """This rank's stages of the model, not yet filled with weights. They compute in `dtype`."""
     stages = [split_stage(config, i, grid, dtype) for i in grid.layout.stages_of(grid.position.pp)]
     # ZeRO comes last: it shards whatever the others have left on this rank.
     for stage in stages:
+        for weight in stage.weights:
+            weight.parameter.requires_grad &= weight.name not in frozen
         zero.shard(stage, store)
     return stages

@@ -1,4 +1,4 @@
-"""Where a rank keeps its shards of the master weights, the gradients and the optimizer's moments."""
+"""Where a rank keeps its shards of the master weights, the gradients and Adam's moments."""
 
 import ctypes
 import mmap

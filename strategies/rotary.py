@@ -9,7 +9,7 @@ from strategies import hooks
 
 
 def fix_frequencies(model: nn.Module, seq_len: int) -> None:
-    """Dynamic and long rope scale by the largest position they see. Shows them the run's, always."""
+    """Dynamic and long rope scale by the largest position they see. Shows them the run's."""
     for module in model.modules():
         kinds = str(getattr(module, "rope_type", ""))
         if "dynamic" in kinds or "longrope" in kinds:

@@ -13,9 +13,11 @@ SIZES = {
     r".*(intermediate|ffn|ff_|mlp|d_ff|dff|n_inner|d_inner|expert_hidden|feed_forward).*": 32,
     r"(num|n|moe_num)_(local_|routed_)?experts": 4,
     r"(num_)?experts_per_tok(en)?|moe_(top_?k|k)|top_k(_experts)?|num_selected_experts": 2,
+    r"linear_num_(key_|value_)?heads|(mamba_)?n_groups": 2,
     r"n_group|topk_group|num_expert_groups?|zero_expert_num": 1,
     r".*lora_rank|.*state_size|.*d_state|hidden_size_per_layer_input": 16,
     r"(.*_)?sliding_window(_size)?|window_size|(attention|mamba)_chunk_size|chunk_size": WINDOW,
+    r"floor_scale|index_topk": WINDOW,  # what sets in only on long sequences must set in here
     r"max_position_embeddings|n_positions|max_seq_len|context_length": 64,
 }
 """For whole numbers above these."""
@@ -38,15 +40,18 @@ def _shrink(config: Any, head_width: int | None, kv_heads: int, rescale: bool) -
     """Without `head_width`, heads stay as wide as they are. `rescale` follows the model's width."""
     fields = config.to_dict()
     width = _size(getattr(config, "hidden_size", None))
-    heads = _size(getattr(config, "num_attention_heads", None)) or HEADS
-    old_head = _size(getattr(config, "head_dim", None)) or width // heads
+    old_head = _size(getattr(config, "head_dim", None))
+    heads = (
+        _size(getattr(config, "num_attention_heads", None)) or width // (old_head or 64) or HEADS
+    )
+    old_head = old_head or width // heads
     new_width = HEADS * (head_width or width // heads)
 
     def resized(name: str, value: int) -> int:
         if name.endswith(("token_id", "token_index", "_index")) and value >= VOCABULARY:
             return VOCABULARY - 1
         if re.fullmatch(QUERY_HEADS, name):
-            return HEADS
+            return HEADS * max(value // heads, 1)
         if re.fullmatch(KV_HEADS, name):
             return HEADS if value >= heads else min(value, kv_heads)
         if re.fullmatch(HEAD_WIDTHS, name) and old_head:

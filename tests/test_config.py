@@ -60,6 +60,12 @@ def test_a_path_is_taken_as_it_is_typed(name, tmp_path):
         ("strategy.dp=3 strategy.tp=4", "needs 12 GPUs, and the cluster has 8"),
         ("strategy.pp=5", "the model has 4"),
         ("strategy.tp=3", "cannot split 4 attention heads"),
+        ("model.architecture.hiden_size=64", "Did you mean hidden_size?"),
+        ("strategy.dp=3 strategy.ep=2", "strategy.ep=2 must divide strategy.dp=3"),
+        ("strategy.ep=2", "must divide the model's experts, and it has 0"),
+        ("strategy=ddp strategy.shard=2", "needs a ZeRO stage"),
+        ("strategy.pp=3 strategy.pp_schedule=interleaved", "each of 6 stages"),
+        ("data.path=[é.txt,b.txt]", "é.txt does not exist"),
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),
     ],
 )
@@ -156,3 +162,33 @@ class TestResuming:
         assert main(["run.dir=conf"]) == 2
         assert "config.yaml would be overwritten" in capsys.readouterr().err
         assert Path("conf/config.yaml").read_text() == "unrelated: 1"
+
+    def test_a_file_may_set_a_key_back_to_its_default(self):
+        Path("conf/experiment").mkdir()
+        Path("conf/experiment/e.yaml").write_text("# @package _global_\ntrain: {seed: 0}")
+        with pytest.raises(UserError, match="has 3, and this asks for 0"):
+            load_config(["run.dir=run", "experiment=e"], config_dir="conf")
+
+    def test_a_run_whose_checkpoints_are_gone_does_not_start_again(self, capsys):
+        RunFolder(Path("run")).event(9, "checkpoint", path="run/checkpoints/step-00000009")
+        assert main(["run.dir=run", "cluster.device=cpu"]) == 2
+        assert "would start again from step 0" in capsys.readouterr().err
+
+    def test_a_new_export_leaves_the_users_own_files(self):
+        Path("run/model").mkdir()
+        for name in ("README.md", "config.json"):
+            Path("run/model", name).write_text("old")
+        with RunFolder(Path("run")).new_model() as draft:
+            (draft / "config.json").write_text("new")
+        found = {file.name: file.read_text() for file in Path("run/model").iterdir()}
+        assert found == {"README.md": "old", "config.json": "new"}
+
+
+def test_a_closed_pipe_does_not_end_the_run():
+    script = "from orchestrator.record.display import Display; input(); Display().say('x'); exit(7)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        process.stdout.close()
+        process.stdin.write(b"\n")
+        process.stdin.close()
+    assert process.returncode == 7

@@ -73,7 +73,7 @@ def test_a_models_tokenizer_opens_and_ends_each_document(read, tmp_path):
         (" \n\n", "a.jsonl", "a.jsonl is empty"),
         ('{"text": "a"}\n\n{"text": \n', "a.jsonl", "a.jsonl, line 3 is not valid JSON"),
         ('{"text": "a"}\n' * 3000 + "}", "a.jsonl", "line 3001 is not valid JSON"),
-        ('[{"text": "a"}]', "a.jsonl", "line 1 holds a JSON list"),
+        ('[{"text": "a"}]', "a.jsonl", "line 1 starts a JSON array"),
         ('{"body": "a", "id": 1}', "a.jsonl", "It has: body, id. Set data.text_field"),
         ('{"text": 7}', "a.jsonl", "must be a string"),
         ('{"text": "\\ud83d"}', "a.jsonl", "surrogate"),
@@ -144,3 +144,7 @@ def test_a_file_that_changed_under_a_run_is_noticed(run):
         file.write('{"input_ids": [1, 2]}')
     with pytest.raises(UserError, match="has changed since the run"):
         prepare(run.job.config, run.model, RunFolder(run.folder))
+
+
+def test_the_same_bytes_as_text_and_as_rows_are_cached_apart(read):
+    assert ids_of(read('{"text": "a"}', "a.jsonl")) != ids_of(read('{"text": "a"}', "a.txt"))

@@ -43,7 +43,7 @@ def embedded_nodes(config: ClusterConfig) -> list[Node]:
             f"{nodes} nodes of {gpus} GPUs need more than this machine's {len(real)}. Lower "
             "cluster.nodes or cluster.gpus_per_node, or set cluster.device=cpu for virtual GPUs."
         )
-    return [Node(str(n), "", gpus, False, real[0].memory, real[0].bf16) for n in range(nodes)]
+    return [Node(str(n), "", gpus, virtual=False) for n in range(nodes)]
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def connect(config: ClusterConfig) -> Iterator[None]:
 
 def _start_embedded(config: ClusterConfig, stack: ExitStack) -> str:
     cluster = stack.enter_context(EmbeddedCluster())
-    devices = iter(ray_internals.local_gpus())
+    devices = iter([] if config.device == "cpu" else ray_internals.local_gpus())
     for node in embedded_nodes(config):
         own = [] if node.virtual else [next(devices).id for _ in range(node.gpus)]
         cluster.add_node(node.gpus, own)

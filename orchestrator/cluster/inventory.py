@@ -29,8 +29,9 @@ def on_node(node_id: str) -> dict[str, Any]:
     }
 
 
-def _probe(paths: Sequence[Path]) -> tuple[list[Gpu], list[Path]]:
-    return ray_internals.local_gpus(), [path for path in paths if not path.exists()]
+def _probe(paths: Sequence[Path], virtual: bool) -> tuple[list[Gpu], list[Path]]:
+    gpus = [] if virtual else ray_internals.local_gpus()
+    return gpus, [path for path in paths if not path.exists()]
 
 
 def living_nodes() -> dict[str, dict[str, Any]]:
@@ -83,9 +84,10 @@ class Inventory:
         for node_id in filter(self._probed.__contains__, usable):
             host, real = living[node_id]["NodeManagerHostname"], self._probed[node_id]
             cap = int((self._config.gpu_memory_gib or 0) * 2**30) or None
-            if real and self._config.device != "cpu":
-                memory = min(real[0].memory, cap or real[0].memory)
-                nodes.append(Node(node_id, host, counts[node_id], False, memory, real[0].bf16))
+            if real and not stand_ins:
+                memory = min(filter(None, [cap, *(gpu.memory for gpu in real)]))
+                bf16 = all(gpu.bf16 for gpu in real)
+                nodes.append(Node(node_id, host, counts[node_id], False, memory, bf16))
             elif self._config.device != "cuda":
                 nodes.append(Node(node_id, host, counts[node_id], gpu_memory=cap))
         # NCCL and gloo do not mix, so real GPUs push virtual ones out.
@@ -94,7 +96,9 @@ class Inventory:
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
         probe = ray.remote(max_retries=0)(_probe)
         answers = {
-            node_id: probe.options(**on_node(node_id)).remote(self._shared)
+            node_id: probe.options(**on_node(node_id)).remote(
+                self._shared, self._config.device == "cpu"
+            )
             for node_id in node_ids
             if node_id not in self._probed
         }
@@ -105,6 +109,8 @@ class Inventory:
                 try:
                     self._probed[node_id], missing = ray.get(answer, timeout=0)
                 except ray.exceptions.RayTaskError as error:
+                    if isinstance(error.cause, UserError):
+                        raise UserError(f"On {host}: {error.cause}") from None
                     raise UserError(
                         f"The node {host} cannot run orchestrator. Install the same version on "
                         f"every node. It said: {str(error).strip().splitlines()[-1]}"

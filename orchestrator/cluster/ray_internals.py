@@ -9,6 +9,8 @@ from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.thirdparty import pynvml
 
+from strategies import UserError
+
 
 class Gpu(NamedTuple):
     id: str
@@ -19,22 +21,33 @@ class Gpu(NamedTuple):
 
 def local_gpus() -> list[Gpu]:
     """The real GPUs that this process may use, found without torch."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1", "NoDevFiles"):
         return []
     try:
-        handles = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
-        if not handles:
-            return []
-        memory = min(pynvml.nvmlDeviceGetMemoryInfo(handle).total for handle in handles)
-        # torch's own test for bf16 counts emulation, which a T4 passes.
-        bf16 = all(pynvml.nvmlDeviceGetCudaComputeCapability(h)[0] >= 8 for h in handles)
-    finally:
+        pynvml.nvmlInit()
+        every = map(str, range(pynvml.nvmlDeviceGetCount()))
+        gpus = list(map(_describe, visible.split(",") if visible else every))
         pynvml.nvmlShutdown()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(handles)))))
-    ids = [name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")]
-    return [Gpu(name, memory, bf16) for name in ids]
+    except pynvml.NVMLError as error:
+        if error.value in (
+            pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+            pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+        ):
+            return []
+        raise UserError(
+            f"The NVIDIA driver does not work ({error}). Mend it, or set cluster.device=cpu."
+        ) from None
+    return gpus
+
+
+def _describe(name: str) -> Gpu:
+    by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
+    gpu = by_index(int(name)) if name.isdigit() else by_uuid(name)
+    whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(gpu) if "MIG" in name else gpu
+    # torch's own test for bf16 counts emulation, which a T4 passes.
+    bf16 = pynvml.nvmlDeviceGetCudaComputeCapability(whole)[0] >= 8
+    return Gpu(name, pynvml.nvmlDeviceGetMemoryInfo(gpu).total, bf16)
 
 
 def free_gpus() -> dict[str, int]:

@@ -104,15 +104,15 @@ class Team:
         """A death makes its neighbours' collectives fail, so deaths are looked for first."""
         calls = [actor.pid.remote() for actor in self._actors]
         ray.wait(calls, num_returns=len(calls), timeout=ANSWER_SECONDS)
-        dead = [worker for worker, call in zip(self.workers(), calls, strict=True) if _died(call)]
+        answers = zip(self.workers(), map(_death, calls), strict=True)
+        dead = [worker | {"why": why} for worker, why in answers if why]
         if not dead:
             return min(filter(None, outcomes), key=lambda failure: failure.time)
         living = living_nodes()
         if gone := [worker for worker in dead if worker["node"] not in living]:
             return Failure("node_died", f"Node {gone[0]['node'][:8]} on {gone[0]['host']} died.")
-        return Failure(
-            "worker_died", "Rank {rank} (process {pid} on {host}) died.".format(**dead[0])
-        )
+        detail = "Rank {rank} (process {pid} on {host}) died: {why}."
+        return Failure("worker_died", detail.format(**dead[0]))
 
 
 def _outcome(call: Any) -> Failure | None:
@@ -124,9 +124,13 @@ def _outcome(call: Any) -> Failure | None:
         return Failure("worker_died", str(error))
 
 
-def _died(call: Any) -> bool:
+def _death(call: Any) -> str | None:
+    """What Ray knows of a worker's death. One that is merely slow to answer is alive."""
     try:
-        ray.get(call, timeout=0)
-    except RayError:
-        return True
-    return False
+        with suppress(ray.exceptions.GetTimeoutError):
+            ray.get(call, timeout=0)
+    except RayError as error:
+        if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+            return "Ray ended it, as the host ran out of memory"
+        return "it was killed, or it crashed"
+    return None

@@ -20,6 +20,7 @@ from yaml import YAMLError
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import (
+    KEYS,
     Values,
     build,
     flatten,
@@ -47,10 +48,12 @@ def compose_config(
     folders = [CONF, *([Path(config_dir).expanduser().resolve()] if config_dir else [])]
     if not folders[-1].is_dir():
         raise UserError(f"--config-dir names {config_dir}, which is not a folder.")
-    defaults = _compose([CONF], None, [])
-    values = _compose(folders, config_name, [_for_hydra(text, folders) for text in overrides])
+    for_hydra = [_for_hydra(text, folders, own_defaults=bool(config_name)) for text in overrides]
+    values = _compose(folders, config_name, for_hydra, to_tree(Config()))
+    # Without the schema's defaults, what is left was set by an override or by the user's files.
+    bare, defaults = _compose(folders, config_name, for_hydra, {}), _compose([CONF], None, [], {})
     named = {_key(text) for text in overrides}
-    named |= {key for key, value in values.items() if value != defaults.get(key)}
+    named |= {key for key in bare if key not in defaults or bare[key] != defaults[key]}
     named |= {group for group in GROUPS if f"{group}.name" in named}
 
     if values.get("model.path"):
@@ -85,7 +88,7 @@ def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def _for_hydra(override: str, folders: Sequence[Path]) -> str:
+def _for_hydra(override: str, folders: Sequence[Path], *, own_defaults: bool) -> str:
     """Makes `+` optional. Hydra then accepts any key, and the schema finds the misspelt ones."""
     key, value = _key(override), override.partition("=")[2]
     if "=" not in override:
@@ -97,16 +100,28 @@ def _for_hydra(override: str, folders: Sequence[Path]) -> str:
                 f"Choose from: {', '.join(presets)}."
                 + ("\nFor a Hugging Face id or folder, set model.path." if key == "model" else "")
             )
-        return f"{key}={value}" if key in GROUPS else override
-    if key.isidentifier() and (hint := nearest(key, GROUPS)):
+        return (
+            f"{key}={value}" if key in GROUPS else override if own_defaults else f"+{key}={value}"
+        )
+    if key.isidentifier():
+        hint = nearest(key, [*GROUPS, *KEYS]) or "For presets of your own, give --config-dir."
         raise UserError(f"There is no key {key}. {hint}")
+    if takes_text(key) and value.startswith("[") and not {"'", '"'} & set(value):
+        value = f"[{','.join(_quoted(item.strip()) for item in value.strip('[]').split(','))}]"
     if takes_text(key) and value != "null" and not value.startswith(("[", "'", '"')):
-        value = QuotedString(value, Quote.single).with_quotes()  # paths hold spaces, and 007
+        value = _quoted(value)
     return f"++{key}={value}"
 
 
-def _compose(folders: Sequence[Path], config_name: str | None, overrides: list[str]) -> Values:
-    ConfigStore.instance().store(name="schema", node=to_tree(Config()))
+def _quoted(text: str) -> str:
+    """Paths hold spaces and accents, which Hydra refuses, and 007, which it takes for 7."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _compose(
+    folders: Sequence[Path], config_name: str | None, overrides: list[str], schema: Values
+) -> Values:
+    ConfigStore.instance().store(name="schema", node=schema)
     primary, *others = reversed(folders) if config_name else folders
     search_path = json.dumps([f"file://{folder}" for folder in others], ensure_ascii=False)
     callers_hydra = get_gh_backup()
@@ -114,7 +129,7 @@ def _compose(folders: Sequence[Path], config_name: str | None, overrides: list[s
     try:
         with initialize_config_dir(str(primary), version_base="1.3"):
             tree = compose(config_name or "config", [f"hydra.searchpath={search_path}", *overrides])
-        plain = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        plain = OmegaConf.to_container(tree, resolve=bool(schema), throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
         reason = str(error).split("\nSee https://")[0].split("\n\nConfig search path")[0]
         culprit = getattr(error, "override", None)

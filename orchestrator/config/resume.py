@@ -40,10 +40,14 @@ def continuing(saved: Config, new: Config) -> Config:
         if values[key] == "auto":
             values[key] = before[key]
     for key in FIXED:
-        if values[key] != before[key]:
+        old, wanted = before[key], values[key]
+        if old != wanted:
+            if isinstance(old, dict) and isinstance(wanted, dict):  # name only what differs
+                name = next(name for name in old | wanted if old.get(name) != wanted.get(name))
+                key, old, wanted = f"{key}.{name}", old.get(name), wanted.get(name)
             raise UserError(
                 f"{key} cannot change when a run is resumed: {new.run.dir} has "
-                f"{show(before[key])}, and this asks for {show(values[key])}. "
+                f"{show(old)}, and this asks for {show(wanted)}. "
                 "Leave it as it was, or start a new run in another run.dir."
             )
     return build(values)

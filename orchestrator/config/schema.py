@@ -86,9 +86,7 @@ class StrategyConfig:
     pp_schedule: Schedule | Auto = key("auto", "The order of a pipeline's passes")
     recompute: Recompute | Auto = key("auto", "What the backward pass computes again")
     offload: Offload | Auto = key("auto", "Where master weights, gradients and moments are kept")
-    offload_dir: str | None = key(
-        None, "For disk offload, best a node's own disk. Default: run.dir"
-    )
+    offload_dir: str | None = key(None, "For disk offload; best a local disk. Default: run.dir")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def build(values: Values) -> Config:
     sections: dict[str, Values] = {name: {} for name in SECTIONS}
     for key, value in values.items():
         if key not in KEYS:
-            raise UserError(f"There is no key {key}. {nearest(key, KEYS)} --help lists them all.")
+            raise UserError(f"There is no key {key}. {nearest(key, KEYS) or 'See --help.'}")
         section, name = key.split(".")
         try:
             sections[section][name] = _convert(value, KEYS[key].type)

@@ -14,7 +14,6 @@ from orchestrator.planner.shape import Workload
 from orchestrator.record.folder import RunFolder
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
-from strategies.check import Support
 
 DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
@@ -28,7 +27,8 @@ def prepare(config: Config, model: Model, folder: RunFolder) -> Job:
     rows = (config.train.epochs or 0) * len(Sequences(tokens))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
     weights = model.folder if model.pretrained else None
-    return Job(config, model.config, weights, tokens, steps, _open_shelf(config, folder))
+    shelf = _open_shelf(config, folder)
+    return Job(config, model.config, weights, tokens, steps, shelf, model.support.unused())
 
 
 def _settled(config: Config, model: Model) -> Values:
@@ -52,23 +52,21 @@ def _settled(config: Config, model: Model) -> Values:
 
 
 def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
-    def shelf_of(config: Config) -> Shelf:
-        path = Path(config.checkpoint.dir or folder.path / "checkpoints")
-        return Shelf(path, folder.run_id, config.checkpoint.keep)
-
-    shelf = shelf_of(config)
-    earlier = folder.saved_config and shelf_of(folder.saved_config).newest()
-    if not shelf.newest() and earlier:
+    path = Path(config.checkpoint.dir or folder.path / "checkpoints")
+    shelf = Shelf(path, folder.run_id, config.checkpoint.keep)
+    if not shelf.newest() and (last := folder.last_checkpoint()):
         raise UserError(
-            f"This run's checkpoints are in {earlier.parent}, not in {shelf.folder}. "
-            "Move them there first, or leave checkpoint.dir as it was."
+            f"{path} has no checkpoint, so resuming would start again from step 0. The run last "
+            f"saved {last}. Put that back or set checkpoint.dir; or train on from the run's model, "
+            "with model.path and another run.dir."
         )
+    shelf.discard_drafts()  # of a driver that was killed
     return shelf
 
 
 def workload(job: Job, model: Model) -> Workload:
     """What the planner needs. Refuses a model, a packing or a pin that would give wrong numbers."""
-    config, support = job.config, Support(job.model)
+    config, support = job.config, model.support
     name = config.model.path or config.model.name
     if support.reference and (reason := support.refusal("training")):
         raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")

@@ -1,8 +1,11 @@
 """A run from start to finish. The checks come in the order of their cost, the cluster last."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
 from orchestrator.cluster.inventory import Inventory
@@ -16,7 +19,7 @@ from orchestrator.data.sequences import Sequences
 from orchestrator.engine.job import Job
 from orchestrator.planner import rules
 from orchestrator.planner.shape import Node, Workload
-from orchestrator.record.display import Display
+from orchestrator.record.display import Display, counted
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import Result, RunFailed
 from orchestrator.state.shelf import read_progress
@@ -68,7 +71,13 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     except BaseException as error:
         if supervisor.has_begun:
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-            folder.event(supervisor.step, "finish", status=status)
+            with suppress(OSError):
+                folder.event(supervisor.step, "finish", status=status)
+        if isinstance(error, OSError | SafetensorError):
+            raise RunFailed(
+                f"Cannot write the run's files: {error}. Its checkpoints are intact. "
+                f"Make room, and resume with run.dir={folder.path}."
+            ) from None
         raise
 
     done = saved == job.steps
@@ -89,8 +98,9 @@ def _train(supervisor: Supervisor, embedded: list[Node], display: Display) -> No
     job = supervisor.job
     config = job.config
     if embedded:
-        kind = "virtual GPUs, each a CPU process" if embedded[0].virtual else "GPUs"
-        display.say(f"embedded: {len(embedded)} × {embedded[0].gpus} {kind}", "Cluster")
+        nodes, gpus = counted(len(embedded), "node"), embedded[0].gpus
+        kind = f"{counted(gpus, 'virtual GPU')}, each a CPU process" if embedded[0].virtual else ""
+        display.say(f"embedded: {nodes} of {kind or counted(gpus, 'GPU')}", "Cluster")
     else:
         display.say(f"attaching to {address_of(config.cluster)}", "Cluster")
     with job.shelf.marked() as marker, connect(config.cluster):
@@ -107,14 +117,8 @@ def _saved_step(job: Job) -> int:
 def _export(job: Job, model: "Model", folder: RunFolder) -> None:
     checkpoint = job.shelf.newest()
     assert checkpoint
-    try:
-        with folder.new_model() as draft:
-            model.export(checkpoint, job.config.train.precision, draft)
-    except OSError as error:
-        raise RunFailed(
-            f"Training is done and saved, but the model cannot be written: {error}. "
-            f"Make room, and run again with run.dir={folder.path}."
-        ) from None
+    with folder.new_model() as draft:
+        model.export(checkpoint, job.config.train.precision, draft)
 
 
 def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> None:
@@ -130,7 +134,7 @@ def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> No
     display.say(
         f"{source}: {sequences.tokens:,} {unit} in {len(sequences):,} sequences of up to "
         f"{work.seq_len:,}\n{job.steps:,} steps of {work.global_batch:,} sequences, which is "
-        f"{job.steps * work.global_batch / len(sequences):.3g} epochs",
+        f"{job.steps * work.global_batch / len(sequences):,.2f} epochs",
         "Data",
     )
     display.say(_short(Path(config.run.dir or "")), "Folder")

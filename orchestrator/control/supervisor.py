@@ -14,7 +14,7 @@ from orchestrator.control.stop import Stop
 from orchestrator.engine.job import Job, Ready, Report, Saved, Stepped
 from orchestrator.planner.choose import ClusterTooSmall, Plan
 from orchestrator.planner.shape import Workload
-from orchestrator.record.display import Display
+from orchestrator.record.display import Display, counted
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import RunFailed
 from strategies import Layout, UserError
@@ -32,7 +32,7 @@ class Supervisor:
         self.has_begun = False
         self._work, self._folder, self._display, self._stop = work, folder, display, stop
         self._layout: Layout | None = None
-        self._furthest = 0
+        self._furthest = self._saved = 0
         self._failures_in_a_row = 0
         self._stepping = False
 
@@ -49,9 +49,9 @@ class Supervisor:
             finally:
                 self._display.end_steps()
                 self.job.shelf.discard_drafts()
-            if not failure:
+            if not failure and (self._stop.wanted or self._saved == self.job.steps):
                 return
-            self._survive(failure)
+            self._survive(failure or Failure("worker_died", "Rank 0 died before its last report."))
             team.wait_until_released()
 
     def _wait_for_plan(self, inventory: Inventory) -> Plan | None:
@@ -121,7 +121,7 @@ class Supervisor:
 
         kind = "virtual GPU" if plan.nodes[0].virtual else "GPU"
         title = (
-            f"{layout}, on {layout.gpus} {kind}{'s' * (layout.gpus > 1)}, "
+            f"{layout}, on {counted(layout.gpus, kind)}, "
             f"in {self.job.config.train.precision}, micro-batch {layout.micro_batch}"
         )
         self._display.plan(title, plan.reason, list(map(layers, range(layout.pp))), workers)
@@ -141,6 +141,7 @@ class Supervisor:
                 self._display.step(metrics, self.job.steps)
             case Saved(draft, progress):
                 path = self.job.shelf.publish(draft, progress)
+                self._saved = progress.step
                 self._folder.event(progress.step, "checkpoint", path=str(path))
 
     def _survive(self, failure: Failure) -> None:

@@ -52,6 +52,7 @@ def digest(data: DataConfig) -> str:
         total.update("".join(document.text for document in _python_documentation()).encode())
     for path in paths_of(data):
         with path.open("rb") as file:
+            total.update(b"rows" if path.suffix.lower() in JSON_LINES else b"text")
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()
 
@@ -65,7 +66,9 @@ def _python_documentation() -> Iterator[Document]:
 def _read(path: Path, text_field: str) -> Iterator[Document]:
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
-        raise UserError(f"{path} {problem}. Point data.path at a text or JSONL file, or a list.")
+        raise UserError(
+            f"{path} {problem}. data.path takes a text or JSONL file, or several: [a.txt,b.txt]."
+        )
     if path.suffix.lower() in NOT_PLAIN_TEXT:
         raise UserError(f"{path}: {path.suffix} files are not read. Save it as text or as JSONL.")
     try:
@@ -99,6 +102,8 @@ def _within_limit(text: str, origin: str) -> str:
 
 def _parse(line: str, origin: str, text_field: str) -> Document:
     example = f'Each line must be one object, such as {{"{text_field}": "..."}}.'
+    if line.lstrip().startswith("["):
+        raise UserError(f"{origin} starts a JSON array. {example}")
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -121,7 +126,7 @@ def _parse(line: str, origin: str, text_field: str) -> Document:
         raise UserError(
             f"{origin} has neither {text_field} nor input_ids. "
             f"It has: {', '.join(row) or 'nothing'}. "
-            "Set data.text_field to the field with the text."
+            "Set data.text_field to a field that holds plain text."
         )
     text = "" if row[text_field] is None else row[text_field]
     if not isinstance(text, str):

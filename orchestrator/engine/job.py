@@ -20,6 +20,8 @@ class Job:
     tokens: Path
     steps: int
     shelf: Shelf
+    frozen: frozenset[str]
+    """Parameters that get no gradient, and so must not decay either."""
 
     @property
     def seq_len(self) -> int:

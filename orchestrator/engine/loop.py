@@ -37,14 +37,15 @@ def train(
         metrics, asked = trainer.step(Requests(save=due, stop=should_stop()))
         tell(Stepped(metrics))
         progress = trainer.progress
-        if progress.bad_steps >= min(BAD_STEPS_IN_A_ROW, job.steps):
+        is_last = progress.step == job.steps
+        if progress.bad_steps >= (min(2, job.steps) if is_last else BAD_STEPS_IN_A_ROW):
             raise TrainingError(
                 f"The gradient was not finite in {progress.bad_steps} steps in a row, up to step "
                 f"{progress.step}. Lower optim.lr, and resume."
             )
         on_the_step = every.every_steps and progress.step % every.every_steps == 0
-        regular = (asked.save or on_the_step) and not progress.bad_steps
-        if regular or asked.stop or progress.step == job.steps:
+        # After a bad step the weights are suspect, and must not push good checkpoints out.
+        if is_last or ((asked.save or asked.stop or on_the_step) and not progress.bad_steps):
             tell(_save(trainer, job.shelf.draft(progress.step, attempt)))
             saved_at = time.monotonic()
         if asked.stop:

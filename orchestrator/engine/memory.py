@@ -21,7 +21,7 @@ class Meter(Protocol):
 
 
 def meter_for(device: torch.device, cap_gib: float | None) -> Meter:
-    """Past the cap, an allocation raises `torch.OutOfMemoryError`. Without one, nothing is slowed."""
+    """Past the cap, an allocation raises `torch.OutOfMemoryError`. Only a cap slows the step."""
     cap = int(cap_gib * 2**30) if cap_gib else None
     if device.type == "cuda":
         return CudaMeter(device, cap)

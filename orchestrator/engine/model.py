@@ -12,6 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, logging
 
 from orchestrator.config.schema import ModelConfig
+from orchestrator.config.values import nearest
 from orchestrator.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from orchestrator.planner.shape import ModelShape
 from orchestrator.state.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ from orchestrator.state.export import export
 from orchestrator.state.pretrained import Pretrained, has_weights
 from strategies import UserError
 from strategies.blocks import find_blocks
+from strategies.check import Support
 from strategies.expert import find_experts
 from strategies.skeleton import find_layers, skeleton
 
@@ -33,6 +35,7 @@ class Model:
     folder: Path | None
     pretrained: bool
     tokenizer: Tokenizer
+    support: Support
 
     @property
     def text_config(self) -> Any:
@@ -87,6 +90,10 @@ def find_model(wanted: ModelConfig) -> Model:
         raise UserError(
             f"Cannot read the config of {wanted.path or wanted.name}: {reason}"
         ) from None
+    if wanted.architecture:
+        known = {*type(config)().to_dict(), "model_type"}
+        for name in sorted((wanted.architecture.keys() & vars(config).keys()) - known):
+            raise UserError(f"A {config.model_type} has no field {name}. {nearest(name, known)}")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{wanted.path} is a {config.model_type}, not a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -106,7 +113,7 @@ def find_model(wanted: ModelConfig) -> Model:
         and config.get_text_config().vocab_size >= tokenizer.SIZE
     ):
         config.bos_token_id, config.eos_token_id = tokenizer.BOS, tokenizer.EOS
-    return Model(config, folder, pretrained, tokenizer)
+    return Model(config, folder, pretrained, tokenizer, Support(config))
 
 
 def _has_other_weights(folder: Path) -> bool:

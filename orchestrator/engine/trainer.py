@@ -50,7 +50,8 @@ class Trainer:
         self._scaled = config.train.precision == "fp16"
         self._store = store = store_for(offload, grid.device, job.offload_folder)
         with self._meter.counting():
-            self.stages = compose(job.model, grid, DTYPES[config.train.precision], store)
+            dtype = DTYPES[config.train.precision]
+            self.stages = compose(job.model, grid, dtype, store, job.frozen)
             self.shards = [optimizer.Shard(w, store) for s in self.stages for w in s.weights]
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offload != "none")
         self._balance = balance.coefficient(self.stages[0].model)

@@ -10,7 +10,7 @@ def balance(model: ModelShape, stages: int) -> tuple[int, ...]:
     """The layers of each stage, at least one, such that the dearest stage is as cheap as can be.
 
     A layer costs the parameters that a token goes through, and so does the head. The embedding is
-    a lookup, but has as large a gradient to fill, reduce and apply: it counts as a tenth of the head.
+    a lookup, but has as large a gradient to fill, reduce and apply: it counts a tenth as much.
     """
     costs = list(model.active or model.layers)
     head = model.width * model.vocabulary

@@ -1,5 +1,6 @@
 """What the user sees: a progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -15,10 +16,21 @@ SECONDS_BETWEEN_LINES = 5
 PLACEMENT_LINES = 16
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends `tee` too, and the run still has to save. rich's own answer is to exit."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display:
     def __init__(self) -> None:
         # No markup: paths and messages hold users' text.
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._recent: deque[float] = deque(maxlen=20)
         self._last_line = -float("inf")

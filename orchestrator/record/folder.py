@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import os
 import shutil
 import time
 import uuid
@@ -100,23 +101,34 @@ class RunFolder:
         self._append("metrics.jsonl", {k: v if math.isfinite(v) else None for k, v in line.items()})
 
     def loss_at(self, step: int) -> float | None:
-        loss = None
-        with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open() as file:
-            for line in file:
-                if line.startswith(f'{{"step": {step},') and line.endswith("}\n"):
-                    loss = json.loads(line)["loss"]
-        return loss
+        lines = self._lines("metrics.jsonl", f'{{"step": {step},')
+        return lines[-1]["loss"] if lines else None
+
+    def last_checkpoint(self) -> str | None:
+        """Where the run last saved, whether or not that is still there."""
+        lines = self._lines("events.jsonl", '"kind": "checkpoint"')
+        return lines[-1]["path"] if lines else None
+
+    def _lines(self, name: str, marker: str) -> list[dict[str, Any]]:
+        found = []
+        with suppress(FileNotFoundError), (self.path / name).open() as file:
+            for line in (line for line in file if marker in line):
+                with suppress(ValueError):  # a full disk may have cut it short
+                    found.append(json.loads(line))
+        return found
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """An empty folder that becomes model/ if the block finishes."""
+        """An empty folder, whose files go to model/ if the block finishes. Other files stay."""
         draft, model = self.path / ".model-draft", self.path / "model"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
             yield draft
-            shutil.rmtree(model, ignore_errors=True)
-            draft.rename(model)
+            if not model.exists():
+                draft.rename(model)
+            for file in list(draft.glob("*")):
+                file.replace(model / file.name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -126,8 +138,9 @@ class RunFolder:
         draft.replace(self.path / name)
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self.path / name).open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        with (self.path / name).open("ab+") as file:
+            torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write((b"\n" if torn else b"") + json.dumps(line).encode() + b"\n")
 
 
 def _holds_something(path: Path) -> bool:

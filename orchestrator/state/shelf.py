@@ -59,8 +59,9 @@ class Shelf:
         folder = os.open(self.folder, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
-        for number, old in enumerate(self._whole()[: -self.keep]):
-            shutil.rmtree(old.rename(self.draft(number, "old")))
+        for old in self._whole()[: -self.keep]:
+            with suppress(OSError):  # one too many is no reason to end a run
+                shutil.rmtree(old.rename(self.draft(0, uuid.uuid4().hex)))
         return checkpoint
 
     @contextmanager

@@ -168,6 +168,11 @@ def test_a_streak_of_them_fails_the_run_in_bf16_too(tmp_path, llama):
     assert list(run.job.shelf.folder.iterdir()) == [run.job.shelf.draft(1, "test")]
 
 
+def test_a_run_that_ends_in_a_streak_is_not_done(run):
+    with pytest.raises(TrainingError, match="2 steps in a row, up to step 3"):
+        run.train(layout(), before=_poison_from_step_two)
+
+
 def test_the_loss_scale_halves_and_carries_over(tmp_path, llama):
     run = Run.create(tmp_path, llama, random_rows(), {"train.precision": "fp16"})
     first = run.train(layout(dp=2, zero=1), until=2, before=_poison_step_two)

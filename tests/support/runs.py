@@ -69,10 +69,10 @@ def save_model(folder, family="llama", **changes):
     return folder
 
 
-def random_rows(lengths=LENGTHS):
+def random_rows(lengths=LENGTHS, vocabulary=VOCABULARY):
     generator = torch.Generator().manual_seed(1)
     return [
-        {"input_ids": torch.randint(VOCABULARY, (length,), generator=generator).tolist()}
+        {"input_ids": torch.randint(vocabulary, (length,), generator=generator).tolist()}
         for length in lengths
     ]
 

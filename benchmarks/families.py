@@ -1,0 +1,186 @@
+"""Every causal LM family of `transformers`, shrunken: `python -m benchmarks.families`.
+
+The table is what the run's own check says of each family. Whatever the check admits is then trained
+on real processes, and compared with the single-process loop in loss, gradient norm and exported
+weights. A difference there would be silent in a real run, so it fails this script.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from orchestrator.data.sequences import Sequences
+from strategies import shrink
+from strategies.balance import coefficient
+from strategies.check import Support
+from strategies.expert import find_experts
+from strategies.layout import Feature
+from strategies.skeleton import find_layers
+from tests.support.reference import assert_same_curve, assert_same_weights, single_process
+from tests.support.runs import Run, layout, random_rows
+
+PAGE = Path(__file__).parents[1] / "docs/families.md"
+COLUMNS: dict[Feature, str] = {
+    "training": "DP, ZeRO",
+    "batching": "Micro-batch above 1",
+    "packing": "Packing",
+    "pp": "PP",
+    "tp": "TP",
+    "kv_copies": "TP above KV heads",
+    "sequence_parallel": "SP",
+    "cp": "CP",
+    "ep": "EP",
+    "selective": "Selective recompute",
+    "full": "Full recompute",
+}
+LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+# What some families' default configs leave out, though their models need it.
+MISSING: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+}
+
+
+def configs(family: str) -> Iterator[Any]:
+    """The default config without randomness: first with few layers, in case that builds."""
+    default = transformers.AutoConfig.for_model(family, **MISSING.get(family, {}))
+    for shallow in (True, False):
+        fields = default.to_dict()
+        text = fields.get("text_config") or fields
+        for name, value in text.items():
+            if isinstance(value, float) and re.search("drop|jitter|noise", name):
+                text[name] = 0.0
+        text |= {"is_decoder": True} if "is_decoder" in text else {}
+        try:
+            yield type(default).from_dict(_shallow(fields, text) if shallow else fields)
+        except Exception:  # each family checks its fields in its own way
+            continue
+
+
+def _shallow(fields: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+    """Keeps at least four layers, and one of each kind."""
+    depth = max((text[name] for name in LAYER_COUNTS if text.get(name)), default=0)
+    lists = {name: v for name, v in text.items() if isinstance(v, list) and len(v) == depth}
+    firsts = [v.index(kind) for v in lists.values() for kind in v if isinstance(kind, str)]
+    kept = max([3, text.get("first_k_dense_replace") or 0, *firsts]) + 1
+    if kept < depth and not text.get("num_kv_shared_layers"):
+        text |= {name: kept for name in LAYER_COUNTS if text.get(name) == depth}
+        text |= {name: kinds[:kept] for name, kinds in lists.items()}
+        if each := text.get("per_layer_config"):
+            text["per_layer_config"] = {n: own for n, own in each.items() if int(n) < kept}
+    return fields
+
+
+def examine(family: str) -> tuple[dict[Feature, str], str | None]:
+    """The family's row of the table, and what went wrong in training with what was admitted."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    try:
+        support = next(found for found in map(Support, configs(family)) if found.reference)
+    except Exception:  # none runs, or there is no default config
+        return {}, None
+    assert support.reference
+    model = support.reference.model
+    exact = {feature for feature in COLUMNS if not support.refusal(feature)}
+    row: dict[Feature, str] = {f: "exact" if f in exact else "refused" for f in COLUMNS}
+    row |= {} if find_experts(model) else {"ep": ""}
+    try:
+        if "training" in exact:
+            _train_with(model, exact)
+    except Exception as error:
+        return row, f"{type(error).__name__}: {error}"
+    return row, None
+
+
+def _train_with(model: Any, exact: set[Feature]) -> None:
+    def two(feature: Feature) -> int:
+        return 2 if feature in exact else 1
+
+    common = {"layers": len(find_layers(model)[1]), "micro_batch": two("batching")}
+    replicas = layout(
+        **common,
+        dp=two("ep") if "pp" in exact else 2,
+        ep=two("ep"),
+        pp=two("pp"),
+        zero=3,
+        pp_schedule="zero_bubble" if "pp" in exact else "1f1b",
+        recompute="full" if "full" in exact else "none",
+    )
+    slices = layout(
+        **common,
+        tp=two("tp"),
+        cp=two("cp"),
+        sequence_parallel="sequence_parallel" in exact,
+        recompute="selective" if "selective" in exact else "none",
+    )
+    rows = random_rows([13, 7, 10], vocabulary=shrink.VOCABULARY - 1)
+    pack = "packing" in exact and coefficient(model) is None  # else the sequences are the rows
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model.save_pretrained(folder / "model")
+        settings = {"train.steps": 2, "data.pack": pack, "train.global_batch": 2 if pack else 3}
+        run = Run.create(folder / "run", folder / "model", rows, settings)
+        assert len(Sequences(run.job.tokens)) == settings["train.global_batch"]
+        history, weights = single_process(folder / "model", rows, steps=2)
+        assert_same_curve(run.train(replicas, until=1) + run.train(slices), history)
+        assert_same_weights(run.weights(), weights)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", help="only these, and leave the page as it is")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    families = args.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    rows, wrong = {}, []
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        for family, (row, problem) in zip(families, pool.map(examine, families), strict=True):
+            rows[family] = row
+            wrong += [family] if problem else []
+            refused = [feature for feature, cell in row.items() if cell == "refused"]
+            verdict = f"refuses {', '.join(refused) or 'nothing'}" if row else "unchecked"
+            print(f"{family}: {verdict}" + (f"\n  WRONG {problem}" if problem else ""), flush=True)
+    if wrong:
+        print(f"Admitted, and not exact: {', '.join(wrong)}")
+    elif not args.families:
+        _write_page(rows)
+    return bool(wrong)
+
+
+def _write_page(rows: dict[str, dict[Feature, str]]) -> None:
+    checked = {family: row for family, row in rows.items() if row}
+    totals = [sum(row[feature] == "exact" for row in checked.values()) for feature in COLUMNS]
+    lines = [
+        ["Family", *COLUMNS.values()],
+        ["---"] * (1 + len(COLUMNS)),
+        [f"**Exact, of {len(checked)}**", *(f"**{total}**" for total in totals)],
+        *([f"`{family}`", *row.values()] for family, row in checked.items()),
+    ]
+    unchecked = ", ".join(f"`{family}`" for family in rows if family not in checked)
+    introduction = PAGE.read_text().partition("## Results")[0]
+    PAGE.write_text(
+        f"{introduction}## Results\n\nWith `transformers` {transformers.__version__}.\n\n"
+        + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        + f"\nUnchecked, as no shrunken copy of the default config runs: {unchecked}.\n"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
