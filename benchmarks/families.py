@@ -6,10 +6,10 @@ weights. A difference there would be silent in a real run, so it fails this scri
 """
 
 import argparse
+import os
 import re
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -88,8 +88,6 @@ def _shallow(fields: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
 
 def examine(family: str) -> tuple[dict[Feature, str], str | None]:
     """The family's row of the table, and what went wrong in training with what was admitted."""
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     try:
@@ -145,38 +143,39 @@ def _train_with(model: Any, exact: set[Feature]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", help="only these, and leave the page as it is")
+    parser.add_argument("families", nargs="*", help="redo only these rows")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    families = args.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    rows, wrong = {}, []
+    os.environ.update(PYTHONWARNINGS="ignore", TRANSFORMERS_VERBOSITY="error")  # for the ranks too
+    every = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    introduction, _, table = PAGE.read_text().partition("## Results")
+    found = re.findall(r"^\| `(.+?)` \| (.*) \|$", table, re.MULTILINE)
+    rows = {family: cells.split(" | ") for family, cells in found if family in every}
+    families, wrong = args.families or every, []
     with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
         for family, (row, problem) in zip(families, pool.map(examine, families), strict=True):
-            rows[family] = row
-            wrong += [family] if problem else []
             refused = [feature for feature, cell in row.items() if cell == "refused"]
             verdict = f"refuses {', '.join(refused) or 'nothing'}" if row else "unchecked"
             print(f"{family}: {verdict}" + (f"\n  WRONG {problem}" if problem else ""), flush=True)
-    if wrong:
-        print(f"Admitted, and not exact: {', '.join(wrong)}")
-    elif not args.families:
-        _write_page(rows)
+            rows[family] = ["WRONG" if problem and c == "exact" else c for c in row.values()]
+            wrong += [family] if problem else []
+    PAGE.write_text(introduction + _results({family: rows.get(family, []) for family in every}))
+    print(f"Admitted, and not exact: {', '.join(wrong) or 'none'}")
     return bool(wrong)
 
 
-def _write_page(rows: dict[str, dict[Feature, str]]) -> None:
+def _results(rows: dict[str, list[str]]) -> str:
     checked = {family: row for family, row in rows.items() if row}
-    totals = [sum(row[feature] == "exact" for row in checked.values()) for feature in COLUMNS]
+    totals = [column.count("exact") for column in zip(*checked.values(), strict=True)]
     lines = [
         ["Family", *COLUMNS.values()],
         ["---"] * (1 + len(COLUMNS)),
         [f"**Exact, of {len(checked)}**", *(f"**{total}**" for total in totals)],
-        *([f"`{family}`", *row.values()] for family, row in checked.items()),
+        *([f"`{family}`", *row] for family, row in checked.items()),
     ]
     unchecked = ", ".join(f"`{family}`" for family in rows if family not in checked)
-    introduction = PAGE.read_text().partition("## Results")[0]
-    PAGE.write_text(
-        f"{introduction}## Results\n\nWith `transformers` {transformers.__version__}.\n\n"
+    return (
+        f"## Results\n\nWith `transformers` {transformers.__version__}.\n\n"
         + "".join(f"| {' | '.join(line)} |\n" for line in lines)
         + f"\nUnchecked, as no shrunken copy of the default config runs: {unchecked}.\n"
     )

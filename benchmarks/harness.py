@@ -5,6 +5,7 @@ import random
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,5 +41,5 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     machine = f"{gpus} × {torch.cuda.get_device_name()}" if gpus else "no GPU"
     print(f"\n{title}")
     print(f"({os.cpu_count()} cores, {machine}, torch {torch.__version__})\n")
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

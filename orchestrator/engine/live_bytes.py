@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 class LiveBytes(TorchDispatchMode):
     """Counts each storage that an operation makes, until it is freed.
 
-    Offloaded state is mapped from NumPy or a file. No operation made it, so it is not counted.
+    Offloaded state is mapped from NumPy or from a file, and so is not counted.
     """
 
     def __init__(self, cap: int) -> None:
@@ -48,6 +48,8 @@ class LiveBytes(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back as operations on its local tensor
         result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.from_file.default:
+            return result
         for storage in _storages(result):
             key = id(storage)
             if key not in self._sizes:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from orchestrator.engine.job import TrainingError
 from orchestrator.engine.trainer import Requests, Trainer
@@ -198,3 +199,67 @@ def test_dropout_differs_between_replicas_and_agrees_within_a_tp_group(tmp_path)
     ranks = on_ranks(layout(dp=2, tp=2, micro_batch=1), _layer_outputs, run.job)
     assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
     assert len({str(output) for output in ranks[0] + ranks[2]}) == 4
+
+
+def test_labels_are_shifted_before_cp_splits_them_and_a_slice_may_have_none(tmp_path, llama):
+    rows = random_rows([16, 16])
+    for row in rows:  # the one target is the first token of the second slice
+        row["labels"] = [
+            token if place == 8 else -100 for place, token in enumerate(row["input_ids"])
+        ]
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 2})
+    assert_matches(run, layout(cp=2), single_process(llama, rows))
+
+
+def test_norms_under_sp_and_per_head_norms_have_their_gradients_summed(tmp_path):
+    model = save_model(tmp_path / "m", "qwen3", num_key_value_heads=1)
+    run = Run.create(tmp_path, model, random_rows())
+    how = layout(tp=2, sequence_parallel=True)
+    assert_matches(run, how, single_process(model, random_rows()))
+
+
+def test_expert_gradients_are_not_scaled_and_most_experts_get_no_token(tmp_path):
+    model = save_model(tmp_path / "m", "mixtral", num_local_experts=16, num_experts_per_tok=1)
+    rows = random_rows([2, 3])
+    run = Run.create(tmp_path, model, rows, {"train.global_batch": 2})
+    assert_matches(run, layout(dp=4, ep=4, zero=2), single_process(model, rows))
+
+
+@pytest.mark.parametrize("offload", ["cpu", "disk"])
+def test_offload_has_every_micro_batch_in_the_update(run, reference, offload):
+    assert_matches(run, layout(zero=3, offload=offload, micro_batch=3), reference)
+
+
+def _buffers(grid, job):
+    return Trainer(job, grid).stages[0].model.model.rotary_emb.inv_freq.tolist()
+
+
+def test_rotary_frequencies_are_filled_in_on_every_stage(run):
+    expected = pytest.approx([10_000 ** (-n / 4) for n in range(4)])
+    assert on_ranks(layout(pp=2), _buffers, run.job) == [expected, expected]
+
+
+def _branch(_grid=None):
+    """Only rows of more than 10 tokens go through the feed-forward blocks."""
+    forward = LlamaMLP.forward
+    LlamaMLP.forward = lambda mlp, x: forward(mlp, x) if x.shape[1] > 10 else x * 0
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_branch_that_only_one_rank_takes(tmp_path, llama, monkeypatch, zero):
+    rows = random_rows([5, 20])
+    run = Run.create(tmp_path, llama, rows, {"train.global_batch": 2})
+    monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # so that it is put back
+    _branch()
+    assert_matches(run, layout(dp=2, zero=zero), single_process(llama, rows), before=_branch)
+
+
+def test_recompute_draws_the_same_dropout_masks_again(tmp_path):
+    model = save_model(tmp_path / "m", "gpt2", resid_pdrop=0.3, attn_pdrop=0.3)
+    kept, again = (
+        Run.create(tmp_path / recompute, model, random_rows()).train(
+            layout(tp=2, sequence_parallel=True, recompute=recompute)
+        )
+        for recompute in ("none", "full")
+    )
+    assert_same_curve(again, kept, keys=["loss", "grad_norm"])

@@ -8,7 +8,6 @@ for name in os.environ.get("BLOCKED_IMPORTS", "").split():
     sys.modules[name] = None
 
 import torch._refs  # noqa: E402, F401
-import transformers.models.llama.modeling_llama  # noqa: E402
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
 import tests.support.runs  # noqa: E402, F401

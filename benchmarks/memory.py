@@ -1,0 +1,156 @@
+"""What each technique saves: `python -m benchmarks.memory`.
+
+A virtual GPU's memory is the count of its live tensors' bytes, as under `cluster.gpu_memory_gib`.
+Each figure is the peak of the second step, on the fullest rank.
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from benchmarks.harness import LARGE, llama_job, print_table
+from benchmarks.step_time import PIPELINE_MICRO_BATCH, all_rows, bare_pipeline
+from orchestrator.engine.job import Job
+from orchestrator.engine.memory import meter_for
+from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.planner.memory import bytes_per_parameter
+from strategies import Layout
+from strategies.grid import Grid
+from tests.support.ranks import on_ranks
+from tests.support.runs import layout
+
+NO_REAL_LIMIT_GIB = 1000
+DEEP = LARGE | {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 24}
+WIDE = LARGE | {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12}
+LONG = LARGE | {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4}
+MIB = 2**20
+
+
+def _measure(grid: Grid, job: Job) -> dict[str, float]:
+    process = psutil.Process()
+    resident = process.memory_info().rss
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    trainer.step(Requests())
+    at_rest = sum(3 * shard.master.nbytes for shard in trainer.shards)
+    peak = trainer.step(Requests())[0]["peak_memory_gib"] * 2**30
+    return {"peak": peak, "at_rest": at_rest, "resident": process.memory_info().rss - resident}
+
+
+def measure(job: Job, how: Layout) -> dict[str, float]:
+    return max(on_ranks(how, _measure, job, timeout=3600), key=lambda rank: rank["at_rest"])
+
+
+def state() -> Iterator[list[Any]]:
+    """Rows so short that activations hardly count, in two micro-batches for each replica."""
+    settings = {"cluster__gpu_memory_gib": NO_REAL_LIMIT_GIB, "train__precision": "bf16"}
+    with llama_job(DEEP, 8, 2, **settings) as job:
+        width, layers = DEEP["hidden_size"], DEEP["num_hidden_layers"]
+        layer = width * (4 * width + 3 * DEEP["intermediate_size"] + 2)
+        for pp in (1, 2):
+            own = layer * layers / pp + 2 * width * DEEP["vocab_size"] / pp
+            passing = (own - layer * (layers / pp - 1)) / own
+            for zero, offload in [*((z, "none") for z in range(4)), *OFFLOADS]:
+                how = layout(layers, dp=4, pp=pp, zero=zero, offload=offload, micro_batch=1)
+                found = measure(job, how)["peak"] / own
+                formula = bytes_per_parameter(zero, 4, how.offload, 2, passing)
+                yield [
+                    pp,
+                    zero,
+                    offload,
+                    f"{found:.2f}",
+                    f"{formula:.2f}",
+                    f"{found / formula:.2f}",
+                ]
+
+
+OFFLOADS = [(1, "cpu"), (2, "cpu"), (3, "cpu"), (3, "disk")]
+
+
+def activations() -> Iterator[list[Any]]:
+    """The peak with one long row, less the peak with a row of 4 tokens."""
+    tp = {"tp": 2}
+    cases: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
+        ("TP 2", tp, {}),
+        ("TP 2 with SP", tp | {"sequence_parallel": True}, tp),
+        ("CP 2", {"cp": 2}, {}),
+        ("CP 4", {"cp": 4}, {}),
+        ("Selective recompute", {"recompute": "selective"}, {}),
+        ("Full recompute", {"recompute": "full"}, {}),
+    ]
+    cap = {"cluster__gpu_memory_gib": NO_REAL_LIMIT_GIB}
+    with llama_job(LONG, 1, 2048, **cap) as long, llama_job(LONG, 1, 4, **cap) as short:
+        found: dict[str, float] = {}
+        for name, fields, peer in [("No split", {}, {}), *cases]:
+            how = layout(LONG["num_hidden_layers"], **fields)
+            found[str(fields)] = measure(long, how)["peak"] - measure(short, how)["peak"]
+            share = found[str(fields)] / found[str(peer)]
+            yield [
+                name,
+                f"{found[str(fields)] / MIB:.1f}",
+                f"{share:.2f} of {'TP 2' if peer else 'no split'}",
+            ]
+
+
+def host() -> Iterator[list[Any]]:
+    with llama_job(WIDE, 1, 16) as job:
+        kept = {
+            offload: measure(job, layout(12, zero=3, offload=offload))["resident"]
+            for offload in ("cpu", "disk")
+        }
+    for offload, resident in kept.items():
+        yield [offload, f"{resident / MIB:.0f}", f"{resident / kept['cpu']:.2f}"]
+
+
+def _bare_pipeline_peak(grid: Grid, job: Job) -> float:
+    meter = meter_for(grid.device, NO_REAL_LIMIT_GIB)
+    with meter.counting():
+        step = bare_pipeline(job, grid, all_rows(job, grid))
+        step()
+        meter.take_peak()
+        step()
+    return meter.take_peak()
+
+
+def pipelines() -> Iterator[list[Any]]:
+    how = layout(6, pp=2, micro_batch=PIPELINE_MICRO_BATCH)
+    for micro_batches in (4, 32, 128):
+        rows = micro_batches * PIPELINE_MICRO_BATCH
+        with llama_job(LONG, rows, 128, cluster__gpu_memory_gib=NO_REAL_LIMIT_GIB) as job:
+            ours = measure(job, how)["peak"]
+            theirs = max(on_ranks(how, _bare_pipeline_peak, job, timeout=3600))
+        yield [micro_batches, f"{ours / MIB:.1f}", f"{theirs / MIB:.1f}", f"{ours / theirs:.2f}"]
+
+
+TABLES = {
+    "state": (
+        "Bytes for each parameter of a stage, at DP 4 in bf16",
+        ["PP", "ZeRO", "Offload", "Measured", "Formula", "Ratio"],
+        state,
+    ),
+    "activations": (
+        "Activations of 2,048 tokens, in fp32",
+        ["Layout", "MiB", "Share"],
+        activations,
+    ),
+    "host": ("Resident host memory after a step", ["Offload", "MiB", "Share"], host),
+    "pipelines": (
+        "Peak of a 1F1B pipeline of 2 stages, in fp32",
+        ["Micro-batches", "Ours, MiB", "Bare torch pipelining, MiB", "Ratio"],
+        pipelines,
+    ),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=TABLES)
+    only = parser.parse_args().only
+    for title, header, rows in [TABLES[only]] if only else TABLES.values():
+        print_table(title, header, rows())
+
+
+if __name__ == "__main__":
+    main()
