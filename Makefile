@@ -25,3 +25,4 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.memory

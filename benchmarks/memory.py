@@ -25,6 +25,7 @@ NO_REAL_LIMIT_GIB = 1000
 DEEP = LARGE | {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 24}
 WIDE = LARGE | {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12}
 LONG = LARGE | {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4}
+OFFLOADS = [(1, "cpu"), (2, "cpu"), (3, "cpu"), (3, "disk")]
 MIB = 2**20
 
 
@@ -34,13 +35,12 @@ def _measure(grid: Grid, job: Job) -> dict[str, float]:
     trainer = Trainer(job, grid)
     trainer.restore(None)
     trainer.step(Requests())
-    at_rest = sum(3 * shard.master.nbytes for shard in trainer.shards)
     peak = trainer.step(Requests())[0]["peak_memory_gib"] * 2**30
-    return {"peak": peak, "at_rest": at_rest, "resident": process.memory_info().rss - resident}
+    return {"peak": peak, "resident": process.memory_info().rss - resident}
 
 
 def measure(job: Job, how: Layout) -> dict[str, float]:
-    return max(on_ranks(how, _measure, job, timeout=3600), key=lambda rank: rank["at_rest"])
+    return on_ranks(how, _measure, job, timeout=3600)[0]
 
 
 def state() -> Iterator[list[Any]]:
@@ -50,23 +50,13 @@ def state() -> Iterator[list[Any]]:
         width, layers = DEEP["hidden_size"], DEEP["num_hidden_layers"]
         layer = width * (4 * width + 3 * DEEP["intermediate_size"] + 2)
         for pp in (1, 2):
-            own = layer * layers / pp + 2 * width * DEEP["vocab_size"] / pp
-            passing = (own - layer * (layers / pp - 1)) / own
-            for zero, offload in [*((z, "none") for z in range(4)), *OFFLOADS]:
+            outside = 2 * width * DEEP["vocab_size"] / pp
+            own = layer * layers / pp + outside
+            for zero, offload in [*((zero, "none") for zero in range(4)), *OFFLOADS]:
                 how = layout(layers, dp=4, pp=pp, zero=zero, offload=offload, micro_batch=1)
                 found = measure(job, how)["peak"] / own
-                formula = bytes_per_parameter(zero, 4, how.offload, 2, passing)
-                yield [
-                    pp,
-                    zero,
-                    offload,
-                    f"{found:.2f}",
-                    f"{formula:.2f}",
-                    f"{found / formula:.2f}",
-                ]
-
-
-OFFLOADS = [(1, "cpu"), (2, "cpu"), (3, "cpu"), (3, "disk")]
+                formula = bytes_per_parameter(zero, 4, how.offload, 2, layer / own, outside / own)
+                yield [pp, zero, offload, *(f"{n:.2f}" for n in (found, formula, found / formula))]
 
 
 def activations() -> Iterator[list[Any]]:
@@ -87,11 +77,8 @@ def activations() -> Iterator[list[Any]]:
             how = layout(LONG["num_hidden_layers"], **fields)
             found[str(fields)] = measure(long, how)["peak"] - measure(short, how)["peak"]
             share = found[str(fields)] / found[str(peer)]
-            yield [
-                name,
-                f"{found[str(fields)] / MIB:.1f}",
-                f"{share:.2f} of {'TP 2' if peer else 'no split'}",
-            ]
+            whole = "TP 2" if peer else "no split"
+            yield [name, f"{found[str(fields)] / MIB:.1f}", f"{share:.2f} of {whole}"]
 
 
 def host() -> Iterator[list[Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.utils.output_capturing import OutputRecorder
 
 from strategies import collectives
 from strategies.grid import Grid
@@ -36,13 +37,17 @@ class Tally:
         if coefficient(model) is None:
             return None
         declared = (getattr(m, "_can_record_outputs", None) or {} for m in model.modules())
-        found = next((kinds["router_logits"] for kinds in declared if "router_logits" in kinds), [])
+        found: Any = next((d["router_logits"] for d in declared if "router_logits" in d), [])
+        recorders = [
+            OutputRecorder(entry, index=1) if isinstance(entry, type) else entry
+            for entry in (found if isinstance(found, list) else [found])
+        ]
         routers = {
-            module: getattr(recorder, "index", 1)
-            for recorder in (found if isinstance(found, list) else [found])
+            module: recorder.index
+            for recorder in recorders
             for name, module in model.named_modules()
-            if isinstance(module, getattr(recorder, "target_class", recorder))
-            if (getattr(recorder, "layer_name", None) or "") in f"{name}."
+            if isinstance(module, recorder.target_class)
+            if (recorder.layer_name or "") in f"{name}."
         }
         return cls(model, routers) if routers else None
 

@@ -123,7 +123,7 @@ class Reference:
     def compare(self, feature: Feature) -> None:
         """Raises where the split copy differs."""
         layers = find_layers(self.model)[1]
-        if feature == "tp" and not any(find_blocks(self.model, layer) for layer in layers):
+        if "tp" in LAYOUTS[feature] and not any(find_blocks(self.model, m) for m in layers):
             raise UserError("its layers have no projections that are known to split")
         if feature == "ep" and not find_experts(self.model):
             raise UserError("it has no experts in the usual form")

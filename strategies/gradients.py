@@ -18,7 +18,7 @@ Gradients = Iterable[tuple[Piece, Tensor]]
 
 def add_up_partial(gradients: Gradients, grid: Grid) -> None:
     """Sums tied embeddings, shared KV heads and the like, a bounded number of bytes at a time."""
-    by_axis = defaultdict(list)
+    by_axis: dict[str, list[Tensor]] = defaultdict(list)
     for piece, gradient in gradients:
         for axis in piece.partial:
             part = torch.atleast_1d(piece.of(gradient))

@@ -6,7 +6,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,10 +29,7 @@ class Store:
 
 class HostStore(Store):
     def allocate(self, count: int) -> Tensor:
-        if self.device.type == "cuda":
-            return torch.zeros(count, pin_memory=True)
-        # Not from torch's allocator, which stands for the memory of a virtual GPU.
-        return torch.from_numpy(np.zeros(count, np.float32))
+        return torch.zeros(count, pin_memory=self.device.type == "cuda")
 
 
 class DiskStore(Store):

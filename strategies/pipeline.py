@@ -60,9 +60,9 @@ class Pipeline:
             zero.put_off_reduction(stage)
         else:
             zero.prepare_backward(stage, last=self._is_last(task))
-        gradients = _wait_for(self._arriving.pop(task, [])) or [None]
-        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        gradients = _wait_for(self._arriving.pop(task, [])) or [torch.ones_like(outputs[0])]
+        live = [n for n, output in enumerate(outputs) if output.requires_grad]  # a tally may not
+        torch.autograd.backward([outputs[n] for n in live], [gradients[n] for n in live])
         self._result = [torch.zeros_like(t) if t.grad is None else t.grad for t in inputs]
         for layer, owed in stage.owed.items():
             self._owed[task.stage, task.micro_batch].append((layer, owed.copy()))

@@ -192,3 +192,12 @@ def test_a_closed_pipe_does_not_end_the_run():
         process.stdin.write(b"\n")
         process.stdin.close()
     assert process.returncode == 7
+
+
+def test_a_number_that_is_not_finite_is_logged_as_null_even_after_a_torn_line(tmp_path):
+    (tmp_path / "run").mkdir()
+    folder = RunFolder(tmp_path / "run")
+    (folder.path / "metrics.jsonl").write_text('{"step": 1, "lo')
+    folder.metrics({"step": 1, "loss": 2.5, "grad_norm": float("inf")})
+    assert (folder.path / "metrics.jsonl").read_text().endswith('"grad_norm": null}\n')
+    assert folder.loss_at(1) == 2.5

@@ -113,3 +113,30 @@ def test_only_deaths_are_retried_and_not_for_ever():
         False,
     ]
     assert not policy.should_restart("error", 1, elastic)
+
+
+def test_auto_goes_up_the_zero_stages_and_offloads_last():
+    work = replace(WORK, model=replace(MODEL, layers=(100,) * 60))
+    found = [
+        choose(work, nodes(4, virtual=False, gpu_memory=memory), load_config([pin]).strategy).layout
+        for memory, pin in [
+            (80_000, "strategy=auto"),
+            (50_000, "strategy=auto"),
+            (9_000, "strategy=zero3"),
+        ]
+    ]
+    assert [(one.zero, one.offload) for one in found] == [(2, "none"), (3, "none"), (3, "cpu")]
+
+
+def test_ep_divides_the_replicas_and_the_experts():
+    work = replace(WORK, model=replace(MODEL, experts=8))
+    preset = load_config(["strategy=ep"]).strategy
+    layout = choose(work, nodes(6), preset).layout
+    assert (layout.dp, layout.ep) == (6, 2)
+    assert choose(work, nodes(6), replace(preset, ep=4)).layout.dp == 4
+    assert "EP drops to 1, as the model" in choose(WORK, nodes(6), preset).reason
+
+
+def test_hsdp_shards_inside_a_node():
+    plan = choose(WORK, nodes(3, 3, 3, 3), load_config(["strategy=hsdp"]).strategy)
+    assert (plan.layout.dp, plan.layout.shard) == (12, 3)

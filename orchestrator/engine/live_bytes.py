@@ -1,7 +1,7 @@
 """A virtual GPU's memory: the bytes of the live tensors that were made on it, held to a cap."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 class LiveBytes(TorchDispatchMode):
     """Counts each storage that an operation makes, until it is freed.
 
-    Offloaded state is mapped from NumPy or from a file, and so is not counted.
+    What was there before, offloaded state above all, counts only if it is adopted.
     """
 
     def __init__(self, cap: int) -> None:
@@ -37,8 +37,9 @@ class LiveBytes(TorchDispatchMode):
         with patch.object(UntypedStorage, "resize_", counted_resize), self:
             yield
 
-    def sample(self) -> None:
-        """The count is always up to date."""
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        for storage in _storages(list(tensors)):
+            self._count(storage)
 
     def take_peak(self) -> int:
         peak, self._peak = self._peak, self._live
@@ -48,16 +49,16 @@ class LiveBytes(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back as operations on its local tensor
         result = func(*args, **kwargs or {})
-        if func is torch.ops.aten.from_file.default:
-            return result
         for storage in _storages(result):
-            key = id(storage)
-            if key not in self._sizes:
-                if any(storage is given for given in _storages((args, kwargs))):
-                    continue  # a view of, or a write to, memory that is not the GPU's
-                weakref.finalize(storage, self._forget, key)
-            self._set_size(key, storage.nbytes())
+            # Not a view of, or a write to, memory that is not the GPU's.
+            if id(storage) in self._sizes or id(storage) not in map(id, _storages((args, kwargs))):
+                self._count(storage)
         return result
+
+    def _count(self, storage: UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._forget, id(storage))
+        self._set_size(id(storage), storage.nbytes())
 
     def _set_size(self, key: int, size: int) -> None:
         growth = size - self._sizes.setdefault(key, 0)

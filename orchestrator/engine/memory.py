@@ -1,21 +1,30 @@
 """How much memory a step takes on this rank's GPU, real or virtual."""
 
 import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from orchestrator.engine.live_bytes import LiveBytes
 
 
-class Meter(Protocol):
+class Meter(ABC):
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Says that these, made outside `counting`, are on the GPU."""
+        return
+
     def counting(self) -> AbstractContextManager[None]:
         """Around work that happens on the GPU."""
+        return nullcontext()
 
     def sample(self) -> None:
         """Called where the use of memory may be at its highest."""
+        return
 
+    @abstractmethod
     def take_peak(self) -> int:
         """The most bytes in use since the last call."""
 
@@ -25,25 +34,23 @@ def meter_for(device: torch.device, cap_gib: float | None) -> Meter:
     cap = int(cap_gib * 2**30) if cap_gib else None
     if device.type == "cuda":
         return CudaMeter(device, cap)
-    return LiveBytes(cap) if cap else HeapMeter()
+    return HeapMeter() if cap is None else CappedMeter(cap)
 
 
-class CudaMeter:
+class CudaMeter(Meter):
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device = device
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min((cap or total) / total, 1.0), device)
 
-    def counting(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def sample(self) -> None:
-        """The allocator keeps the peak itself."""
-
     def take_peak(self) -> int:
         peak = torch.cuda.max_memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         return peak
+
+
+class CappedMeter(LiveBytes, Meter):
+    """For a virtual GPU with a cap: an exact count."""
 
 
 class _MallInfo(ctypes.Structure):
@@ -56,11 +63,8 @@ class _MallInfo(ctypes.Structure):
     )
 
 
-class HeapMeter:
-    """For a virtual GPU: how far the C heap has grown. It reads 0 before glibc 2.33."""
-
-    def counting(self) -> AbstractContextManager[None]:
-        return nullcontext()
+class HeapMeter(Meter):
+    """For a virtual GPU without one: how far the C heap has grown. 0 before glibc 2.33."""
 
     def __init__(self) -> None:
         self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", lambda: _MallInfo())

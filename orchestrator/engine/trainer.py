@@ -45,15 +45,15 @@ class Trainer:
         self.job, self.grid = job, grid
         self.progress = Progress()
         self._sequences = Sequences(job.tokens)
-        config, offload = job.config, grid.layout.offload
+        config, offloaded = job.config, grid.layout.offload != "none"
         self._meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
         self._scaled = config.train.precision == "fp16"
-        self._store = store = store_for(offload, grid.device, job.offload_folder)
-        with self._meter.counting():
-            dtype = DTYPES[config.train.precision]
-            self.stages = compose(job.model, grid, dtype, store, job.frozen)
-            self.shards = [optimizer.Shard(w, store) for s in self.stages for w in s.weights]
-        self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offload != "none")
+        self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
+        self.stages = compose(job.model, grid, DTYPES[config.train.precision], store, job.frozen)
+        self.shards = [optimizer.Shard(w, store) for stage in self.stages for w in stage.weights]
+        self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
+        if not offloaded:
+            self._meter.adopt(box.data for box in self.boxes())
         self._balance = balance.coefficient(self.stages[0].model)
         for stage in self.stages:
             fix_frequencies(stage.model, job.seq_len)

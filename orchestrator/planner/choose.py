@@ -67,8 +67,9 @@ def choose(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> P
         for name in ("pp_schedule", "recompute")
         if (value := getattr(strategy, name)) != "auto"
     }
+    fixed |= degrees
     layout = Layout(
-        **fixed | degrees,
+        **fixed,
         zero=zero,
         offload=offload,
         micro_batch=pin(strategy, "micro_batch") or _micro_batch(work, degrees),
@@ -134,9 +135,10 @@ def _merit(
     (degrees, zero, offload), model = option, work.model
     in_use = [_in_use(kind, degrees) for kind in _asked(strategy)]
     split = degrees["pp"] * degrees["tp"]
-    gathered = (max(model.layers) + model.parameters - sum(model.layers)) / model.parameters
-    shards = degrees["shard"] * degrees["cp"]
-    each = bytes_per_parameter(zero, shards, offload, 4 if nodes[0].virtual else 2, gathered)
+    layer = max(model.layers) * degrees["pp"] / model.parameters
+    outside = (1 - sum(model.layers) / model.parameters) * max(degrees["pp"] / 2, 1)
+    shards, number = degrees["shard"] * degrees["cp"], 4 if nodes[0].virtual else 2
+    each = bytes_per_parameter(zero, shards, offload, number, layer, outside)
     memory = min((node.gpu_memory for node in nodes if node.gpu_memory), default=float("inf"))
     excess = max(each * model.parameters / split - STATE_SHARE * memory, 0)
     plain = strategy.uses != "auto" or all(

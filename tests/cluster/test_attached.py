@@ -56,13 +56,13 @@ def test_signals_save_and_stop_and_a_second_run_waits_its_turn(start, tmp_path):
         assert f"Resume: python -m orchestrator run.dir={run.folder.name}" in run.output
 
 
-def test_a_run_that_cannot_go_on_fails_at_once_with_one_message(start):
-    with start("strategy.dp=2", "optim.lr=1e30", "optim.clip=0") as run:
+def test_passing_the_cap_of_a_virtual_gpu_fails_at_once_with_one_message(start):
+    with start("model=tiny_moe", "strategy=ep", "cluster.gpu_memory_gib=0.01") as run:
         run.ends_with(1)
-    assert run.output.count("Lower optim.lr") == 1
-    assert [event["cause"] for event in events(run.folder, "failure")] == ["error"]
+    assert events(run.folder, "plan")[0]["layout"]["ep"] == 2
+    assert run.output.count("out of memory") == 1
+    assert [event["cause"] for event in events(run.folder, "failure")] == ["out_of_memory"]
     assert events(run.folder, "finish")[-1]["status"] == "failed"
-    assert curve(run.folder)[-1]["grad_norm"] is None
 
 
 def test_a_dead_node_leads_to_a_new_plan_on_what_is_left(start, cluster, undisturbed):

@@ -34,16 +34,16 @@ def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path,
     overrides, expected, weights = undisturbed
     folder, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
-    with driver(folder, "+strategy=dp_pp_tp_zero1", *overrides, env={"HOME": str(home)}) as first:
+    four = ["+strategy=dp_pp_tp_zero1", "cluster.gpus_per_node=2"]
+    with driver(folder, *four, *overrides, env={"HOME": str(home)}) as first:
         plan = first.event("plan")
-        assert [plan["layout"][key] for key in ("dp", "pp", "tp", "zero")] == [2, 2, 2, 1]
-        assert len({(w["dp"], w["pp"], w["node"]) for w in plan["workers"]}) == 4
+        assert [plan["layout"][key] for key in ("dp", "pp", "tp", "zero")] == [2, 2, 1, 1]
         assert len({w["node"] for w in plan["workers"]}) == 2
         first.step(6)
-        os.kill(plan["workers"][5]["pid"], signal.SIGKILL)
+        os.kill(plan["workers"][2]["pid"], signal.SIGKILL)
 
         failure = first.event("failure")
-        assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 5")
+        assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 2")
         assert first.event("plan", 2)["layout"] == plan["layout"]
         assert "raylet" not in first.output
         assert first.event("restore")["step"] >= 4

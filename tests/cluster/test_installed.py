@@ -24,7 +24,8 @@ def test_the_main_job_from_a_wheel(tmp_path):
     assert list(site.glob("strategies/__pycache__/pipeline.*")), "the workers ran another copy"
     assert "DP 2 × PP 2 × TP 2 with ZeRO-1, on 8 virtual GPUs" in run.output
     assert "random weights" in run.output
-    assert len({worker["node"] for worker in events(run.folder, "plan")[0]["workers"]}) == 2
+    groups = {(w["dp"], w["pp"], w["node"]) for w in events(run.folder, "plan")[0]["workers"]}
+    assert len(groups) == 4 and len({node for *_, node in groups}) == 2
     assert curve(run.folder)[-1]["loss"] < 3.0
     generate = pipeline("text-generation", run.folder / "model")
     assert len(generate("The ", max_new_tokens=8, do_sample=False)[0]["generated_text"]) > 4

@@ -21,10 +21,10 @@ CPU = torch.device("cpu")
 
 def test_live_storages_are_counted_once_and_offloaded_ones_not_at_all(tmp_path):
     meter = LiveBytes(cap=10_000)
+    offloaded = [store_for(kind, CPU, tmp_path).allocate(10**6) for kind in ("cpu", "disk")]
+    meter.adopt([kept := torch.zeros(1000)])
     with meter.counting():
-        kept = torch.zeros(1000)
         view = kept[:10].add_(1)
-        offloaded = [store_for(kind, CPU, tmp_path).allocate(10**6) for kind in ("cpu", "disk")]
         for tensor in offloaded:
             tensor[:1000].copy_(kept)
         assert meter.take_peak() == 4000
