@@ -51,6 +51,7 @@ MISSING: dict[str, dict[str, Any]] = {
     "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
 }
@@ -101,13 +102,13 @@ def examine(family: str) -> tuple[dict[Feature, str], str | None]:
     row |= {} if find_experts(model) else {"ep": ""}
     try:
         if "training" in exact:
-            _train_with(model, exact)
+            _train_with(model, support.reference.config, exact)
     except Exception as error:
         return row, f"{type(error).__name__}: {error}"
     return row, None
 
 
-def _train_with(model: Any, exact: set[Feature]) -> None:
+def _train_with(model: Any, config: Any, exact: set[Feature]) -> None:
     def two(feature: Feature) -> int:
         return 2 if feature in exact else 1
 
@@ -133,11 +134,20 @@ def _train_with(model: Any, exact: set[Feature]) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model.save_pretrained(folder / "model")
+        config.save_pretrained(folder / "model")  # the model may have kept only its text part
         settings = {"train.steps": 2, "data.pack": pack, "train.global_batch": 2 if pack else 3}
         run = Run.create(folder / "run", folder / "model", rows, settings)
         assert len(Sequences(run.job.tokens)) == settings["train.global_batch"]
         history, weights = single_process(folder / "model", rows, steps=2)
-        assert_same_curve(run.train(replicas, until=1) + run.train(slices), history)
+        metrics = run.train(replicas, until=1) + run.train(slices)
+        # Some families' norms are in the thousands, where fp32 has no fourth decimal.
+        for ours, theirs in zip(metrics, history, strict=True):
+            unit = max(theirs["grad_norm"], 1.0)
+            ours["grad_norm"], theirs["grad_norm"] = (
+                ours["grad_norm"] / unit,
+                theirs["grad_norm"] / unit,
+            )
+        assert_same_curve(metrics, history)
         assert_same_weights(run.weights(), weights)
 
 

@@ -76,8 +76,10 @@ def _count_heads(module: nn.Module, config: Any) -> tuple[int, int]:
     if not any(word in type(module).__name__ for word in ("Attention", "Attn", "MLA")):
         return 0, 0
 
+    owners = module, getattr(module, "config", config)  # a layer may have a config of its own
+
     def first(names: tuple[str, ...]) -> int:
-        counts = (getattr(owner, name, None) for owner in (module, config) for name in names)
+        counts = (getattr(owner, name, None) for owner in owners for name in names)
         return next((count for count in counts if isinstance(count, int)), 0)
 
     heads = first(HEAD_COUNTS) or 1
@@ -97,6 +99,9 @@ def _needs_all_columns(block: Block, styles: dict[str, str], model: Any) -> bool
     if "mla_kv_a_proj" in styles.values():
         return False  # what is left whole in latent attention comes before the heads
     split = {p for m in (*block.columns.values(), *block.rows.values()) for p in m.parameters()}
-    # A scalar or a norm over one head serves any number of heads. Anything else spans them all.
-    harmless = {(), (1,), (getattr(block.module, "head_dim", 1),)}
-    return any(p not in split and p.shape not in harmless for p in block.module.parameters())
+    # A scalar, or a child that normalises one head, serves any number of heads.
+    one_head = (getattr(block.module, "head_dim", 1),)
+    return any(
+        p not in split and p.numel() > 1 and not ("norm" in name.lower() and p.shape == one_head)
+        for name, p in block.module.named_parameters()
+    )

@@ -92,6 +92,12 @@ class Support:
         if not self.reference:
             return "no shrunken copy of it runs, so nothing can be checked"
         try:
+            if "tp" in LAYOUTS[feature]:
+                real = _kinds_of_block(skeleton(self._config))
+                if not real:
+                    return "its layers have no projections that are known to split"
+                if real != _kinds_of_block(self.reference.model):
+                    return "a shrunken copy splits in another way, so it cannot be checked"
             self.reference.compare(feature)
         except UserError as error:
             return str(error)
@@ -123,8 +129,6 @@ class Reference:
     def compare(self, feature: Feature) -> None:
         """Raises where the split copy differs."""
         layers = find_layers(self.model)[1]
-        if "tp" in LAYOUTS[feature] and not any(find_blocks(self.model, m) for m in layers):
-            raise UserError("its layers have no projections that are known to split")
         if feature == "ep" and not find_experts(self.model):
             raise UserError("it has no experts in the usual form")
         count = len(layers)
@@ -186,6 +190,11 @@ class Reference:
             right = piece.of_whole(wanted[name]) if name in wanted else torch.zeros(())
             if not (gradient - right).norm() <= TOLERANCE * (right.norm() + noise):
                 raise UserError(f"it changes the gradient of {name}")
+
+
+def _kinds_of_block(model: Any) -> set[tuple[type, bool]]:
+    blocks = (block for layer in find_layers(model)[1] for block in find_blocks(model, layer))
+    return {(type(block.module), block.gathered) for block in blocks}
 
 
 def _stock_loss(model: Any, ids: Tensor, balanced: bool) -> float:

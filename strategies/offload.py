@@ -19,8 +19,8 @@ class Store:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def allocate(self, count: int) -> Tensor:
-        """That many fp32 zeros."""
+    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
+        """That many fp32 zeros. What `travels` is copied to or from the GPU in every step."""
         return torch.zeros(count, device=self.device)
 
     def release(self, *tensors: Tensor) -> None:
@@ -28,8 +28,8 @@ class Store:
 
 
 class HostStore(Store):
-    def allocate(self, count: int) -> Tensor:
-        return torch.zeros(count, pin_memory=self.device.type == "cuda")
+    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
+        return torch.zeros(count, pin_memory=travels and self.device.type == "cuda")
 
 
 class DiskStore(Store):
@@ -41,7 +41,7 @@ class DiskStore(Store):
         self._madvise = ctypes.CDLL(None).madvise
         self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-    def allocate(self, count: int) -> Tensor:
+    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
         size = 4 * max(count, 1)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

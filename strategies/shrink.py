@@ -13,7 +13,7 @@ SIZES = {
     r".*(intermediate|ffn|ff_|mlp|d_ff|dff|n_inner|d_inner|expert_hidden|feed_forward).*": 32,
     r"(num|n|moe_num)_(local_|routed_)?experts": 4,
     r"(num_)?experts_per_tok(en)?|moe_(top_?k|k)|top_k(_experts)?|num_selected_experts": 2,
-    r"linear_num_(key_|value_)?heads|(mamba_)?n_groups": 2,
+    r"linear_num_(key_|value_)?heads|index_n(um)?_heads|(mamba_)?n_groups": 2,
     r"n_group|topk_group|num_expert_groups?|zero_expert_num": 1,
     r".*lora_rank|.*state_size|.*d_state|hidden_size_per_layer_input": 16,
     r"(.*_)?sliding_window(_size)?|window_size|(attention|mamba)_chunk_size|chunk_size": WINDOW,
@@ -39,11 +39,13 @@ def shrunken(config: Any, kv_heads: int = 2) -> Iterator[Any]:
 def _shrink(config: Any, head_width: int | None, kv_heads: int, rescale: bool) -> dict[str, Any]:
     """Without `head_width`, heads stay as wide as they are. `rescale` follows the model's width."""
     fields = config.to_dict()
-    width = _size(getattr(config, "hidden_size", None))
-    old_head = _size(getattr(config, "head_dim", None))
-    heads = (
-        _size(getattr(config, "num_attention_heads", None)) or width // (old_head or 64) or HEADS
-    )
+
+    def size(name: str) -> int:
+        """The fields come first: asking the config for one that differs between layers raises."""
+        return _size(fields[name] if name in fields else getattr(config, name, None))
+
+    width, old_head = size("hidden_size"), size("head_dim")
+    heads = size("num_attention_heads") or width // (old_head or 64) or HEADS
     old_head = old_head or width // heads
     new_width = HEADS * (head_width or width // heads)
 
@@ -67,6 +69,8 @@ def _shrink(config: Any, head_width: int | None, kv_heads: int, rescale: bool) -
         return value
 
     def changed(name: str, value: Any) -> Any:
+        if name == "per_layer_config" and value:
+            return {n: {k: changed(k, v) for k, v in own.items()} for n, own in value.items()}
         if isinstance(value, list) and not re.search("layer|ids|section|pattern", name):
             return [changed(name, item) for item in value]
         return resized(name, value) if _size(value) > 1 else value

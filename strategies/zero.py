@@ -96,7 +96,8 @@ def prepare_backward(stage: Stage, *, last: bool) -> None:
     zero = stage.grid.layout.zero
     stage.set_is_last_backward(last)
     stage.set_requires_gradient_sync(last or zero >= 2)
-    stage.set_requires_all_reduce(last)
+    # Until HSDP's groups have met, FSDP2 keeps the gradients on the GPU, offload or not.
+    stage.set_requires_all_reduce(last or stage.grid.layout.offload != "none")
     stage.set_reshard_after_backward(last or zero == 3)
 
 

@@ -62,6 +62,7 @@ def test_a_path_is_taken_as_it_is_typed(name, tmp_path):
         ("strategy.tp=3", "cannot split 4 attention heads"),
         ("model.architecture.hiden_size=64", "Did you mean hidden_size?"),
         ("strategy.dp=3 strategy.ep=2", "strategy.ep=2 must divide strategy.dp=3"),
+        ("strategy=tp_sp strategy.tp=1", "needs a TP group"),
         ("strategy.ep=2", "must divide the model's experts, and it has 0"),
         ("strategy=ddp strategy.shard=2", "needs a ZeRO stage"),
         ("strategy.pp=3 strategy.pp_schedule=interleaved", "each of 6 stages"),

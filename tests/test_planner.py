@@ -74,7 +74,7 @@ def test_auto_splits_only_as_memory_asks():
         layout = choose(WORK, nodes(4, virtual=False, gpu_memory=memory), StrategyConfig()).layout
         return layout.dp, layout.zero
 
-    assert (on(200_000), on(100_000)) == ((4, 0), (4, 1))
+    assert (on(200_000), on(110_000)) == ((4, 0), (4, 1))
 
 
 @settings(derandomize=True, deadline=None)

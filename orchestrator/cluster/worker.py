@@ -27,8 +27,8 @@ if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
     from orchestrator.engine.rendezvous import Address
 
 LESS_MEMORY = (
-    "To need less, lower strategy.micro_batch, or set strategy.recompute=full, strategy.zero=3 or "
-    "strategy.offload=cpu, and resume."
+    "Resume with less: a lower strategy.micro_batch or strategy.recompute=full for activations, "
+    "and a higher strategy.zero or strategy.offload for the state."
 )
 
 

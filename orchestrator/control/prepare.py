@@ -68,6 +68,12 @@ def workload(job: Job, model: Model) -> Workload:
     """What the planner needs. Refuses a model, a packing or a pin that would give wrong numbers."""
     config, support = job.config, model.support
     name = config.model.path or config.model.name
+    for field in ("layerdrop", "decoder_layerdrop"):
+        if getattr(model.text_config, field, 0):
+            raise UserError(
+                f"{name} skips layers at random, so ranks would not run the same ones. "
+                f"Set {field} to 0 in its config.json."
+            )
     if support.reference and (reason := support.refusal("training")):
         raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
     if Sequences(job.tokens).is_packed and (reason := support.refusal("packing")):

@@ -59,6 +59,7 @@ class Model:
             vocabulary=self.text_config.vocab_size,
             heads=frozenset((block.heads, block.kv_heads) for block in blocks if block.heads),
             experts=math.gcd(*counts),
+            in_experts=sum(map(_size, find_experts(layers))),
             active=tuple(map(active, layers)) if counts else None,
         )
 

@@ -30,7 +30,8 @@ class Shard:
         self.parameter = cast(DTensor, weight.parameter)
         self.master = self.parameter.to_local().detach()
         self.exp_avg, self.exp_avg_sq = (
-            store.allocate(self.master.numel()).view_as(self.master) for _ in range(2)
+            store.allocate(self.master.numel(), travels=False).view_as(self.master)
+            for _ in range(2)
         )
 
     @property

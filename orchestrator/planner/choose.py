@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import lcm
+from math import gcd, lcm
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.config.schema import StrategyConfig
@@ -59,7 +59,7 @@ def choose(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> P
         if zero or least["shard"] == 1
     ]
     options.sort(key=lambda option: _merit(option, work, nodes, strategy), reverse=True)
-    degrees, zero, offload = next(
+    degrees, zero, offload = best = next(
         option for option in options if not rules.against_model(option.degrees, work, strategy)
     )
     fixed: dict[str, Any] = {
@@ -76,7 +76,7 @@ def choose(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> P
         sequence_parallel=strategy.sequence_parallel is True and degrees["tp"] > 1,
         stages=balance(work.model, rules.stage_count(degrees, strategy)),
     )
-    return Plan(layout, place(layout, nodes), _explain(degrees, work, nodes, strategy))
+    return Plan(layout, place(layout, nodes), _explain(best, work, nodes, strategy))
 
 
 def _allowed(setting: Any, free: Sequence[T]) -> Sequence[T]:
@@ -128,25 +128,36 @@ def _in_use(kind: str, degrees: Degrees) -> bool:
     return degrees[kind] > 1 and (kind != "shard" or degrees["shard"] < degrees["dp"])
 
 
+def _excess(option: _Option, work: Workload, nodes: Sequence[Node]) -> float:
+    """The bytes by which the state passes its share of the smallest GPU."""
+    (degrees, zero, offload), model = option, work.model
+    layer = max(model.layers) * degrees["pp"] / model.parameters
+    outside = (1 - sum(model.layers) / model.parameters) * max(degrees["pp"] / 2, 1)
+    number = 4 if nodes[0].virtual else 2
+
+    def size(parameters: float, shard: int) -> float:
+        each = bytes_per_parameter(zero, shard * degrees["cp"], offload, number, layer, outside)
+        return each * parameters / (degrees["pp"] * degrees["tp"])
+
+    ep, shard = degrees["ep"], degrees["shard"]
+    state = size(model.parameters - model.in_experts, shard)
+    state += size(model.in_experts / ep, shard // gcd(shard, ep))
+    memory = min((node.gpu_memory for node in nodes if node.gpu_memory), default=float("inf"))
+    return max(state - STATE_SHARE * memory, 0)
+
+
 def _merit(
     option: _Option, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
 ) -> tuple[Any, ...]:
     """What the preset asks for; then what fits; then the least machinery, on the most GPUs."""
-    (degrees, zero, offload), model = option, work.model
+    degrees, zero, offload = option
     in_use = [_in_use(kind, degrees) for kind in _asked(strategy)]
-    split = degrees["pp"] * degrees["tp"]
-    layer = max(model.layers) * degrees["pp"] / model.parameters
-    outside = (1 - sum(model.layers) / model.parameters) * max(degrees["pp"] / 2, 1)
-    shards, number = degrees["shard"] * degrees["cp"], 4 if nodes[0].virtual else 2
-    each = bytes_per_parameter(zero, shards, offload, number, layer, outside)
-    memory = min((node.gpu_memory for node in nodes if node.gpu_memory), default=float("inf"))
-    excess = max(each * model.parameters / split - STATE_SHARE * memory, 0)
     plain = strategy.uses != "auto" or all(
         degrees[kind] == 1 or pin(strategy, kind) or kind in _asked(strategy)
         for kind in ("pp", "tp")
     )
     sizes = rules.gpus(degrees), in_use, degrees["dp"], degrees["ep"]
-    return sum(in_use), -excess, offload == "none", plain, *sizes, -zero
+    return sum(in_use), -_excess(option, work, nodes), offload == "none", plain, *sizes, -zero
 
 
 def _micro_batch(work: Workload, degrees: Degrees) -> int:
@@ -158,28 +169,41 @@ def _micro_batch(work: Workload, degrees: Degrees) -> int:
 
 
 def _explain(
-    degrees: Degrees, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
+    option: _Option, work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
 ) -> str:
+    degrees = option.degrees
     used, total = rules.gpus(degrees), capacity(nodes, 1)
     share = f"{used} of {total} GPUs" if used < total else "every GPU"
-    reason = f"strategy={strategy.name} uses {share}."
+    notes = [f"strategy={strategy.name} uses {share}."]
     if strategy.uses == "auto":
-        reason += " It splits only as far as memory asks."
-    for kind in _asked(strategy):
-        if _in_use(kind, degrees) or pin(strategy, kind):
-            continue
-        if kind == "shard":
-            reason += " There are too few replicas for two groups, so all share one copy."
-        else:
-            reason += f" {kind.upper()} drops to 1, as {_obstacle(kind, degrees, work, strategy)}."
-    return reason
+        notes.append("It splits only as far as memory asks.")
+    notes += [
+        _why_not(kind, option, work, strategy)
+        for kind in _asked(strategy)
+        if not _in_use(kind, degrees) and not pin(strategy, kind)
+    ]
+    if strategy.pp_schedule != "auto" and degrees["pp"] == 1:
+        notes.append("There is no pipeline for the schedule to order.")
+    if option.offload != "none" and strategy.offload == "auto":
+        notes.append("The state is offloaded to host memory, as the GPUs have too little room.")
+    if _excess(option, work, nodes):
+        notes.append(f"It may not fit: the state takes more than {STATE_SHARE:.0%} of a GPU.")
+    return " ".join(notes)
 
 
-def _obstacle(kind: Any, degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str:
-    if kind == "dp":
-        return f"the {'batch' if work.global_batch == 1 else 'cluster'} allows no more"
-    if rules.against_shape(degrees | {kind: 2}, work, strategy):
-        return "the model allows no more"
-    if reason := work.refusal(kind):
-        return f"it is not exact on this model: {reason}"
-    return "the cluster allows no more"
+def _why_not(kind: str, option: _Option, work: Workload, strategy: StrategyConfig) -> str:
+    degrees = option.degrees
+    if kind == "shard":
+        cause = "the replicas do not divide into groups" if option.zero else "nothing is sharded"
+        return f"There are no HSDP groups, as {cause}."
+    if kind == "dp" and work.global_batch == 1:
+        cause = "the batch allows no more"
+    elif rules.against_shape(degrees | {kind: 2}, work, strategy):
+        cause = "the model allows no more"
+    elif rules.against_model(degrees | {kind: 2}, work, strategy):
+        cause = "it would not be exact on this model"
+    elif kind == "ep":
+        cause = f"it must divide both DP {degrees['dp']} and the {work.model.experts} experts"
+    else:
+        cause = "the cluster allows no more"
+    return f"{kind.upper()} drops to 1, as {cause}."

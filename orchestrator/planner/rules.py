@@ -34,6 +34,10 @@ def least_degrees(strategy: StrategyConfig) -> Degrees:
             )
     if degrees["shard"] > 1 and strategy.zero == 0:
         raise UserError("strategy.shard needs a ZeRO stage above 0. Set strategy.zero.")
+    if strategy.sequence_parallel is True and strategy.tp == 1:
+        raise UserError(
+            "Sequence parallelism needs a TP group. Raise strategy.tp, or leave it out."
+        )
     return degrees
 
 
@@ -112,7 +116,7 @@ def _features(
             yield kind, f"{kind}={degrees[kind]}"
     if any(kv_heads < degrees["tp"] for _, kv_heads in work.model.heads):
         yield "kv_copies", f"tp={degrees['tp']}, with more ranks than KV heads,"
-    if strategy.sequence_parallel is True and degrees["tp"] > 1:
+    if strategy.sequence_parallel is True:
         yield "sequence_parallel", "sequence_parallel=true"
 
 

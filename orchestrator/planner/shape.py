@@ -17,6 +17,8 @@ class ModelShape:
     """The query heads and KV heads of each kind of attention block."""
     experts: int = 0
     """In a layer."""
+    in_experts: int = 0
+    """Parameters, in all layers."""
     active: tuple[int, ...] | None = None
     """With experts: the parameters of each layer that one token goes through."""
 

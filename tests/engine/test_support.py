@@ -47,7 +47,7 @@ def test_it_is_never_chosen_and_is_refused_when_pinned(tmp_path):
     work, nodes = workload(run.job, run.model), [Node("node", "host", 2)]
     preset = StrategyConfig(name="cp", uses=("cp",))
     plan = choose(work, nodes, preset)
-    assert plan.layout.cp == 1 and "CP drops to 1, as it is not exact" in plan.reason
+    assert plan.layout.cp == 1 and "CP drops to 1, as it would not be exact" in plan.reason
     with pytest.raises(UserError, match="cp=2 is refused for this model"):
         choose(work, nodes, replace(preset, cp=2))
     packed = Run.create(tmp_path / "b", model, random_rows(), {"data.pack": True})
@@ -85,3 +85,17 @@ def test_rope_that_scales_with_length_does_not_depend_on_the_micro_batch(tmp_pat
         for run, size in zip(runs, (1, 11), strict=True)
     ]
     torch.testing.assert_close(*norms, atol=1e-6, rtol=0)
+
+
+def test_a_weight_for_each_head_is_not_taken_for_a_norm_over_one(tmp_path):
+    sizes = {"head_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2}  # and 4 heads
+    model = save_model(tmp_path / "m", "gpt_oss", **sizes)
+    run = Run.create(tmp_path, model, random_rows())
+    assert_matches(run, layout(tp=2, micro_batch=11), single_process(model, random_rows()))
+
+
+def test_layers_that_are_skipped_at_random_are_refused(tmp_path):
+    model = save_model(tmp_path / "m", "opt", layerdrop=0.2, ffn_dim=32, word_embed_proj_dim=32)
+    run = Run.create(tmp_path, model, random_rows())
+    with pytest.raises(UserError, match="Set layerdrop to 0"):
+        workload(run.job, run.model)

@@ -27,7 +27,7 @@ def single_process(model_folder, rows, steps=3, rates=None, clip=0.5, decay=0.1)
             output = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False, **routing)
             part = F.cross_entropy(output.logits[0, :-1], wanted[1:], reduction="sum") / targets
             loss += part.item()
-            if routing:
+            if routing and output.aux_loss is not None:
                 aux_loss += output.aux_loss.item() / len(rows)
                 part = part + coefficient * output.aux_loss / len(rows)
             part.backward()
@@ -45,7 +45,8 @@ def assert_same_curve(metrics, expected, tolerance=TOLERANCE, keys=None):
     assert len(metrics) == len(expected)
     for key in keys or expected[0]:
         wanted = pytest.approx([line[key] for line in expected], abs=tolerance, rel=0)
-        assert [line[key] for line in metrics] == wanted, key
+        found = [line[key] for line in metrics]
+        assert found == wanted, f"{key}: {found} != {wanted}"
 
 
 def assert_same_weights(weights, expected):
