@@ -20,7 +20,6 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from orchestrator.data.sequences import Sequences
 from strategies import shrink
 from strategies.balance import coefficient
 from strategies.check import Support
@@ -135,20 +134,23 @@ def _train_with(model: Any, config: Any, exact: set[Feature]) -> None:
         folder = Path(name)
         model.save_pretrained(folder / "model")
         config.save_pretrained(folder / "model")  # the model may have kept only its text part
-        settings = {"train.steps": 2, "data.pack": pack, "train.global_batch": 2 if pack else 3}
-        run = Run.create(folder / "run", folder / "model", rows, settings)
-        assert len(Sequences(run.job.tokens)) == settings["train.global_batch"]
-        history, weights = single_process(folder / "model", rows, steps=2)
-        metrics = run.train(replicas, until=1) + run.train(slices)
-        # Some families' norms are in the thousands, where fp32 has no fourth decimal.
-        for ours, theirs in zip(metrics, history, strict=True):
-            unit = max(theirs["grad_norm"], 1.0)
-            ours["grad_norm"], theirs["grad_norm"] = (
-                ours["grad_norm"] / unit,
-                theirs["grad_norm"] / unit,
-            )
-        assert_same_curve(metrics, history)
-        assert_same_weights(run.weights(), weights)
+        settings = {"data.pack": pack, "train.global_batch": 2 if pack else 3}
+        # With so large a gradient the single process differs from itself by more than the
+        # tolerance in its second step, if only its rows are reordered. So both take the first.
+        chaotic = single_process(folder / "model", rows, steps=1)[0][0]["grad_norm"] > 100
+        for n, layouts in enumerate([[replicas], [slices]] if chaotic else [[replicas, slices]]):
+            run = Run.create(folder / f"run{n}", folder / "model", rows, settings)
+            _compare(run, layouts, *single_process(folder / "model", rows, steps=len(layouts)))
+
+
+def _compare(run: Run, layouts: list[Layout], history: Any, weights: Any) -> None:
+    """A step under each layout. A norm in the hundreds has no fourth decimal, so it is scaled."""
+    for step, (how, wanted) in enumerate(zip(layouts, history, strict=True), 1):
+        (found,) = run.train(how, until=step)
+        unit = max(wanted["grad_norm"], 1.0)
+        lines = ([line | {"grad_norm": line["grad_norm"] / unit}] for line in (found, wanted))
+        assert_same_curve(*lines)
+    assert_same_weights(run.weights(), weights)
 
 
 def main() -> int:

@@ -115,7 +115,7 @@ class Reference:
         self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         with torch.no_grad():
             for p in self.model.parameters():  # so that no norm is all ones, and no bias zero
-                p.add_(torch.randn_like(p) * 0.05)
+                p.requires_grad_().add_(torch.randn_like(p) * 0.05)
         self.documents = [torch.randint(3, shrink.VOCABULARY - 1, (n,)) for n in LENGTHS]
         self._differentiate(balanced=False)
 

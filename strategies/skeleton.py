@@ -25,6 +25,8 @@ def skeleton(config: Any) -> Any:
         )
     if getattr(model.config, "output_router_logits", False):
         model.config.output_router_logits = False  # `balance` takes that loss, for each sequence
+    for parameter in model.parameters():  # as `from_pretrained` leaves them
+        parameter.requires_grad = parameter.is_floating_point()
     return model.train()
 
 
