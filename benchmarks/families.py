@@ -20,7 +20,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from strategies import shrink
+from strategies import Layout, shrink
 from strategies.balance import coefficient
 from strategies.check import Support
 from strategies.expert import find_experts
