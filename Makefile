@@ -15,7 +15,7 @@ run: setup
 	$(BIN)/python -m orchestrator $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 5
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores go to the ranks
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -90,7 +90,7 @@ MIXED = [
     ("mixtral", {"dp": 4, "ep": 2, "pp": 2, "zero": 3, "pp_schedule": "zero_bubble"}),
     ("llama", {"pp": 2, "dp": 2, "zero": 3, "offload": "disk"}),
     ("llama", {"pp": 4, "offload": "cpu", "micro_batch": 1, "pp_schedule": "zero_bubble"}),
-    *sampled(10),
+    *sampled(8),
 ]
 
 

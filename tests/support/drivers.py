@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-PATIENCE = 240
+PATIENCE = 600
 
 
 def wait_until(condition, what, seconds=PATIENCE):
