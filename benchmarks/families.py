@@ -78,7 +78,9 @@ def _shallow(fields: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
     lists = {name: v for name, v in text.items() if isinstance(v, list) and len(v) == depth}
     firsts = [v.index(kind) for v in lists.values() for kind in v if isinstance(kind, str)]
     kept = max([3, text.get("first_k_dense_replace") or 0, *firsts]) + 1
-    if kept < depth and not text.get("num_kv_shared_layers"):
+    if text.get("num_kv_shared_layers"):  # and one of each again, which share those keys
+        text["num_kv_shared_layers"], kept = kept, 2 * kept
+    if kept < depth:
         text |= {name: kept for name in LAYER_COUNTS if text.get(name) == depth}
         text |= {name: kinds[:kept] for name, kinds in lists.items()}
         if each := text.get("per_layer_config"):

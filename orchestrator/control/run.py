@@ -34,9 +34,8 @@ def run(config: Config) -> Result:
     stop = Stop(config.train.max_minutes)
     files.look_over(config.data)
     embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
-    if embedded and (
-        problem := rules.against_cluster(rules.least_degrees(config.strategy), embedded)
-    ):
+    least = rules.least_degrees(config.strategy)
+    if embedded and (problem := rules.against_cluster(least, embedded)):
         raise UserError(problem)
     with RunFolder.open(config.run.dir) as folder:
         if folder.saved_config:
