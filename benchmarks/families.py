@@ -44,10 +44,13 @@ COLUMNS: dict[Feature, str] = {
     "full": "Full recompute",
 }
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
-# What some families' default configs leave out, though their models need it.
-MISSING: dict[str, dict[str, Any]] = {
+# Changes to default configs. Most fill in what a family leaves out, though its model needs it.
+CHANGES: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    # At 95% sparsity a narrow layer may have one neuron that is barely on. The norm that follows
+    # makes the gradient all but singular there, so that rounding moves it by a tenth.
+    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 35},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
@@ -58,7 +61,7 @@ MISSING: dict[str, dict[str, Any]] = {
 
 def configs(family: str) -> Iterator[Any]:
     """The default config without randomness: first with few layers, in case that builds."""
-    default = transformers.AutoConfig.for_model(family, **MISSING.get(family, {}))
+    default = transformers.AutoConfig.for_model(family, **CHANGES.get(family, {}))
     for shallow in (True, False):
         fields = default.to_dict()
         text = fields.get("text_config") or fields

@@ -3,11 +3,24 @@
 import copy
 from typing import Any
 
-from torch import float32, nn
+import torch
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from strategies.errors import UserError
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """One layer's experts may be more than the host would even reserve. No buffer is so large."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            on_meta = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() > 2**28:
+                return on_meta
+        return func(*args, **kwargs or {})
 
 
 def skeleton(config: Any) -> Any:
@@ -19,9 +32,10 @@ def skeleton(config: Any) -> Any:
     def to_meta(_module: nn.Module, _name: str, p: nn.Parameter) -> nn.Parameter:
         return p if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=p.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, _LargeOnMeta():
         model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=float32, trust_remote_code=False
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )
     if getattr(model.config, "output_router_logits", False):
         model.config.output_router_logits = False  # `balance` takes that loss, for each sequence

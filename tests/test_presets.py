@@ -40,7 +40,7 @@ def test_every_preset_is_listed_here():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset_matches_one_process(preset, tmp_path):
     gpus, expected = PRESETS[preset]
-    model = save_model(tmp_path / "model", "mixtral" if preset == "ep" else "llama")
+    model = save_model(tmp_path / "m", "mixtral" if preset == "ep" else "llama")
     run = Run.create(tmp_path, model, random_rows())
     nodes = [Node(str(number), "host", count) for number, count in enumerate(gpus)]
     strategy = load_config([f"+strategy={preset}"]).strategy

@@ -12,6 +12,7 @@ from orchestrator.planner.choose import choose
 from orchestrator.planner.shape import Node
 from strategies import UserError, tensor
 from strategies.check import LAYOUTS, Support
+from strategies.skeleton import skeleton
 from tests.support.reference import assert_matches, single_process
 from tests.support.runs import FAMILIES, Run, layout, random_rows, save_model
 
@@ -99,3 +100,8 @@ def test_layers_that_are_skipped_at_random_are_refused(tmp_path):
     run = Run.create(tmp_path, model, random_rows())
     with pytest.raises(UserError, match="Set layerdrop to 0"):
         workload(run.job, run.model)
+
+
+def test_a_model_whose_layers_outgrow_the_host_is_built_without_memory():
+    config = AutoConfig.for_model("mixtral", num_hidden_layers=1, num_local_experts=100_000)
+    assert sum(p.numel() for p in skeleton(config).parameters()) > 10**13
