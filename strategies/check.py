@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from strategies import balance, gradients, shrink
-from strategies.batch import MicroBatch
+from strategies.batch import IGNORED, MicroBatch
 from strategies.blocks import find_blocks
 from strategies.compose import split_stage
 from strategies.errors import UserError
@@ -87,16 +87,19 @@ class Support:
                 continue
         return None
 
+    @cached_property
+    def _real_blocks(self) -> set[tuple[type, bool]]:
+        return _kinds_of_block(skeleton(self._config))
+
     @_unnoticed()
     def _try(self, feature: Feature) -> str | None:
         if not self.reference:
             return "no shrunken copy of it runs, so nothing can be checked"
         try:
             if "tp" in LAYOUTS[feature]:
-                real = _kinds_of_block(skeleton(self._config))
-                if not real:
+                if not self._real_blocks:
                     return "its layers have no projections that are known to split"
-                if real != _kinds_of_block(self.reference.model):
+                if self._real_blocks != _kinds_of_block(self.reference.model):
                     return "a shrunken copy splits in another way, so it cannot be checked"
             self.reference.compare(feature)
         except UserError as error:
@@ -137,9 +140,8 @@ class Reference:
         layout = Layout(**LAYOUTS[feature], stages=tuple(b - a for a, b in pairwise(bounds)))
         packed = feature == "packing"
         # The balancing loss is a sequence's, so packing rightly changes it.
-        if (
-            balanced := balance.coefficient(self.model) is not None and not packed
-        ) != self.balanced:
+        balanced = balance.coefficient(self.model) is not None and not packed
+        if balanced != self.balanced:
             self._differentiate(balanced=balanced)
         grids = thread_grids(layout)
         models = [[self._filled(i, grid) for i in range(len(layout.stages))] for grid in grids]
@@ -207,6 +209,8 @@ def _stock_loss(model: Any, ids: Tensor, balanced: bool) -> float:
 
 
 def _batch(documents: list[Tensor], packed: bool, slices: int) -> MicroBatch:
-    rows = [(ids, torch.arange(len(ids)), F.pad(ids[1:], (0, 1), value=-100)) for ids in documents]
+    rows = [
+        (ids, torch.arange(len(ids)), F.pad(ids[1:], (0, 1), value=IGNORED)) for ids in documents
+    ]
     joined = [[torch.cat(parts) for parts in zip(*rows, strict=True)]]
     return MicroBatch.padded(joined if packed else rows, slices, limit=64)
