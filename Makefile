@@ -26,3 +26,4 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.planner_memory

@@ -15,7 +15,6 @@ from benchmarks.step_time import PIPELINE_MICRO_BATCH, all_rows, bare_pipeline
 from orchestrator.engine.job import Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.planner.memory import bytes_per_parameter
 from strategies import Layout
 from strategies.grid import Grid
 from tests.support.ranks import on_ranks
@@ -50,13 +49,10 @@ def state() -> Iterator[list[Any]]:
         width, layers = DEEP["hidden_size"], DEEP["num_hidden_layers"]
         layer = width * (4 * width + 3 * DEEP["intermediate_size"] + 2)
         for pp in (1, 2):
-            outside = 2 * width * DEEP["vocab_size"] / pp
-            own = layer * layers / pp + outside
+            own = (layer * layers + 2 * width * DEEP["vocab_size"]) / pp
             for zero, offload in [*((zero, "none") for zero in range(4)), *OFFLOADS]:
                 how = layout(layers, dp=4, pp=pp, zero=zero, offload=offload, micro_batch=1)
-                found = measure(job, how)["peak"] / own
-                formula = bytes_per_parameter(zero, 4, how.offload, 2, layer / own, outside / own)
-                yield [pp, zero, offload, *(f"{n:.2f}" for n in (found, formula, found / formula))]
+                yield [pp, zero, offload, f"{measure(job, how)['peak'] / own:.2f}"]
 
 
 def activations() -> Iterator[list[Any]]:
@@ -114,7 +110,7 @@ def pipelines() -> Iterator[list[Any]]:
 TABLES = {
     "state": (
         "Bytes for each parameter of a stage, at DP 4 in bf16",
-        ["PP", "ZeRO", "Offload", "Measured", "Formula", "Ratio"],
+        ["PP", "ZeRO", "Offload", "Bytes"],
         state,
     ),
     "activations": (

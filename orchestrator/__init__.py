@@ -8,12 +8,17 @@ Importing this package loads neither torch, Ray nor Hydra.
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import TYPE_CHECKING
 
 from orchestrator.config.schema import Config
 from orchestrator.record.result import Result, RunFailed
 from strategies import UserError
 
-__all__ = ["Config", "Result", "RunFailed", "UserError", "load_config", "train"]
+if TYPE_CHECKING:
+    from orchestrator.control.autotune import Trial
+    from orchestrator.planner.plan import Plan
+
+__all__ = ["Config", "Result", "RunFailed", "UserError", "autotune", "load_config", "plan", "train"]
 
 
 def load_config(
@@ -36,3 +41,18 @@ def train(config: Config) -> Result:
     from orchestrator.control.run import run
 
     return run(config)
+
+
+def plan(config: Config) -> "Plan":
+    """The layout that `train` would choose, with its estimates. Raises `UserError`."""
+    from orchestrator.control import planning
+
+    return planning.plan(config)
+
+
+def autotune(config: Config, *, quiet: bool = False) -> list["Trial"]:
+    """Times the planner's best layouts, and returns the fastest first. Raises as `train` does."""
+    from orchestrator.control import autotune
+    from orchestrator.record.display import Display
+
+    return autotune.autotune(config, Display(quiet=quiet))

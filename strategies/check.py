@@ -46,6 +46,7 @@ LAYOUTS: dict[Feature, dict[str, Any]] = {
     "sequence_parallel": {"tp": 2, "sequence_parallel": True},
     "cp": {"cp": 2},
     "ep": {"dp": 2, "ep": 2},
+    "zero_bubble": {"pp_schedule": "zero_bubble"},
     "selective": {"recompute": "selective"},
     "full": {"recompute": "full"},
 }
@@ -170,6 +171,9 @@ class Reference:
         loss = losses(stages[-1], batch, *passing)
         loss = loss._replace(balance=loss.balance * self.balanced)
         (loss.tokens + loss.balance).backward()
+        with torch.no_grad():
+            for debt in (debt for owed in stages[0].owed.values() for debt in owed):
+                debt.pay()
         for weight in (weight for stage in stages for weight in stage.weights):
             if weight.parameter.grad is None:
                 weight.parameter.grad = torch.zeros_like(weight.parameter)

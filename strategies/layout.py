@@ -16,6 +16,7 @@ Feature = Literal[
     "sequence_parallel",
     "cp",
     "ep",
+    "zero_bubble",
     "selective",
     "full",
 ]
@@ -81,8 +82,16 @@ class Layout:
     def stages_of(self, pp_rank: int) -> range:
         return range(pp_rank, len(self.stages), self.pp)
 
+    def layers_on(self, pp_rank: int) -> list[int]:
+        return [layer for stage in self.stages_of(pp_rank) for layer in self.layers_of(stage)]
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"stages": list(self.stages)}
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Layout":
+        fields = fields | {"stages": tuple(fields["stages"])}
+        return cls(**fields)
 
     def __str__(self) -> str:
         degrees = {"DP": self.dp, "PP": self.pp, "TP": self.tp, "CP": self.cp}

@@ -36,6 +36,19 @@ def shrunken(config: Any, kv_heads: int = 2) -> Iterator[Any]:
             continue
 
 
+def shallow(config: Any, layers: int) -> Any:
+    """With only the first layers, where the config has the usual fields for them. Else as it is."""
+    fields = config.to_dict()
+    name = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    if (depth := _size(fields.get(name))) <= layers:
+        return config
+    lists = {n: v[:layers] for n, v in fields.items() if isinstance(v, list) and len(v) == depth}
+    try:
+        return type(config).from_dict(fields | lists | {name: layers})
+    except Exception:
+        return config
+
+
 def _shrink(config: Any, head_width: int | None, kv_heads: int, rescale: bool) -> dict[str, Any]:
     """Without `head_width`, heads stay as wide as they are. `rescale` follows the model's width."""
     fields = config.to_dict()

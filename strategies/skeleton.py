@@ -11,16 +11,22 @@ from transformers import AutoModelForCausalLM
 
 from strategies.errors import UserError
 
+MAKERS = {torch.empty, torch.zeros, torch.ones, torch.randn}
+FILLERS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"}
 
-class _LargeOnMeta(TorchFunctionMode):
-    """One layer's experts may be more than the host would even reserve. No buffer is so large."""
 
+class _WithoutWeights(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.empty, torch.zeros, torch.ones, torch.randn):
-            on_meta = func(*args, **(kwargs or {}) | {"device": "meta"})
-            if on_meta.numel() > 2**28:
-                return on_meta
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        # One layer's experts may be more than the host would even reserve. No buffer is so large.
+        if func in MAKERS and (made := func(*args, **kwargs | {"device": "meta"})).numel() > 2**28:
+            return made
+        # Filling a meta tensor does nothing, and takes longer than building the whole model.
+        if getattr(func, "__name__", "") in FILLERS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
 
 
 def skeleton(config: Any) -> Any:
@@ -33,7 +39,7 @@ def skeleton(config: Any) -> Any:
         return p if p.is_meta else nn.Parameter(p.to("meta"), requires_grad=p.requires_grad)
 
     hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, _LargeOnMeta():
+    with hook, _WithoutWeights():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
         )

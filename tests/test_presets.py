@@ -4,9 +4,9 @@ import pytest
 
 from orchestrator import load_config
 from orchestrator.config.compose import options
-from orchestrator.control.prepare import workload
+from orchestrator.control.workload import workload
 from orchestrator.planner.choose import choose
-from orchestrator.planner.shape import Node
+from orchestrator.planner.hardware import Node
 from tests.support.reference import assert_matches, single_process
 from tests.support.runs import Run, random_rows, save_model
 

@@ -5,7 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from orchestrator import Config, RunFailed, UserError, load_config, train
+from orchestrator import Config, RunFailed, UserError, load_config
+from orchestrator.cli.commands import COMMANDS
 from orchestrator.config.compose import options, sweep
 from orchestrator.config.values import KEYS, show, to_yaml
 
@@ -14,24 +15,29 @@ Trains a Hugging Face language model on a Ray cluster.
 
   python -m orchestrator +strategy=dp_pp_tp_zero1              a demonstration
   python -m orchestrator model.path=ID data.path=FILE          your model, on your data
-  python -m orchestrator run.dir=FOLDER                        resumes a run"""
+  python -m orchestrator run.dir=FOLDER                        resumes a run
+  python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
+  python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts"""
 
 
 def main(arguments: list[str]) -> int:
     """0: done. 2: the request is wrong. 1: the run failed. 128 + N: stopped by signal N."""
     args = _parser().parse_intermixed_args(arguments)
-    overrides = args.overrides[1:] if args.overrides[:1] == ["train"] else args.overrides
+    named = bool(args.overrides) and args.overrides[0] in COMMANDS
+    command, *overrides = args.overrides if named else ["train", *args.overrides]
     try:
+        if args.json and command == "train":
+            raise UserError("--json is for plan and autotune. A run writes metrics.jsonl.")
         runs = sweep(overrides) if args.multirun else [overrides]
         configs = _load_all(runs, args.config_dir, args.config_name)
         if args.cfg:
             print("---\n".join(map(to_yaml, configs)), end="")
             return 0
         for number, config in enumerate(configs):
-            if len(runs) > 1:
+            if len(runs) > 1 and not args.json:
                 print(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}", flush=True)
-            if stopped_by := train(config).signal:
-                return 128 + stopped_by
+            if status := COMMANDS[command](config, args.json):
+                return status
     except (UserError, RunFailed) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -62,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     presets = [f"  {group}=NAME   {', '.join(options(group))}" for group in ("strategy", "model")]
     parser = argparse.ArgumentParser(
         prog="python -m orchestrator",
-        usage="%(prog)s [train] [key=value ...] [options]",
+        usage="%(prog)s [train | plan | autotune] [key=value ...] [options]",
         description=ABOUT,
         epilog="\n".join(["presets:", *presets, "", "keys, with their defaults:", *keys]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -70,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-c", "--cfg", choices=["job"], help="print the config, and do not train")
+    add("--json", action="store_true", help="print a plan or trials as a line of JSON")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
     add("-cd", "--config-dir", metavar="DIR", help="a folder with presets of your own")
     add("-cn", "--config-name", metavar="NAME", help="a file there to use in place of config.yaml")

@@ -5,19 +5,24 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.config.schema import ClusterConfig
-from orchestrator.planner.shape import Node
+from orchestrator.config.words import in_bytes
+from orchestrator.planner.hardware import Node, as_told, described_nodes, detected
 from strategies import UserError
 
 VIRTUAL_NODES, VIRTUAL_GPUS_PER_NODE = 2, 4
+WORKER_BYTES = 400 * 2**20
+"""Of a process that has imported torch."""
 
 
 def address_of(config: ClusterConfig) -> str | None:
@@ -30,20 +35,40 @@ def address_of(config: ClusterConfig) -> str | None:
 
 def embedded_nodes(config: ClusterConfig) -> list[Node]:
     """The nodes that the embedded cluster will have, known before it starts."""
+    described = described_nodes(config)
     real = [] if config.device == "cpu" else ray_internals.local_gpus()
-    if not real:
-        if config.device == "cuda":
-            raise UserError("cluster.device=cuda, but this machine has no GPU. Leave it at auto.")
-        gpus = config.gpus_per_node or VIRTUAL_GPUS_PER_NODE
-        return [Node(str(n), "", gpus) for n in range(config.nodes or VIRTUAL_NODES)]
-    nodes = config.nodes or 1
-    gpus = config.gpus_per_node or max(len(real) // nodes, 1)
-    if nodes * gpus > len(real):
+    if config.device == "cuda" and not real:
+        raise UserError("cluster.device=cuda, but this machine has no GPU. Leave it at auto.")
+    count = config.nodes or (1 if real else VIRTUAL_NODES)
+    size = config.gpus_per_node or (max(len(real) // count, 1) if real else VIRTUAL_GPUS_PER_NODE)
+    sizes = [node.gpus for node in described] if config.groups else [size] * count
+    memory = psutil.virtual_memory().total
+    if real and sum(sizes) > len(real):
         raise UserError(
-            f"{nodes} nodes of {gpus} GPUs need more than this machine's {len(real)}. Lower "
-            "cluster.nodes or cluster.gpus_per_node, or set cluster.device=cpu for virtual GPUs."
+            f"{len(sizes)} nodes with {sum(sizes)} GPUs need more than this machine's {len(real)}. "
+            "Lower cluster.nodes or cluster.gpus_per_node, or set cluster.device=cpu for virtual "
+            "GPUs. To ask about another cluster, use plan with cluster.gpu."
         )
-    return [Node(str(n), "", gpus, virtual=False) for n in range(nodes)]
+    if not real and sum(sizes) * WORKER_BYTES > memory:
+        raise UserError(
+            f"{sum(sizes):,} virtual GPUs need more than this machine's {in_bytes(memory)}. Lower "
+            "cluster.nodes, or set cluster.address. To ask about another cluster, use plan with "
+            "cluster.gpu."
+        )
+    devices = iter(real)
+    return [
+        as_told(with_devices(Node(str(n), "", size, host_memory=memory), own, config), config)
+        for n, size in enumerate(sizes)
+        for own in [list(islice(devices, size))]
+    ]
+
+
+def with_devices(node: Node, devices: Sequence[ray_internals.Gpu], config: ClusterConfig) -> Node:
+    """Unlike GPUs on one node all count as the one with the least memory."""
+    if not devices:
+        return node
+    least = min(devices, key=lambda gpu: gpu.memory)
+    return detected(node, least.product, least.memory, all(gpu.bf16 for gpu in devices), config)
 
 
 @contextmanager

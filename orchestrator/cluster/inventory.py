@@ -1,8 +1,9 @@
 """Which nodes have GPUs for this run, right now."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster import ray_internals
-from orchestrator.cluster.connect import VIRTUAL_GPUS_PER_NODE
+from orchestrator.cluster.connect import VIRTUAL_GPUS_PER_NODE, with_devices
 from orchestrator.cluster.ray_internals import Gpu
-from orchestrator.config.schema import ClusterConfig
-from orchestrator.planner.shape import Node
+from orchestrator.config.schema import Config
+from orchestrator.planner.hardware import Node, as_told
 from strategies import UserError
 
 PROBE_SECONDS = 30
@@ -52,9 +53,12 @@ def living_nodes() -> dict[str, dict[str, Any]]:
 class Inventory:
     """Each node is asked once what GPUs it has, and whether it sees the run's files."""
 
-    def __init__(self, config: ClusterConfig, shared: Sequence[Path], *, demo: bool) -> None:
-        self._config, self._shared = config, shared
-        self._gpus_optional = config.device == "cpu" or (demo and config.device == "auto")
+    def __init__(
+        self, config: Config, shared: Sequence[Path], measure: Callable[[list[Node]], list[Node]]
+    ) -> None:
+        self._config, self._shared, self._measure = config.cluster, shared, measure
+        device, demo = config.cluster.device, (config.model.name or "").startswith("tiny")
+        self._gpus_optional = device == "cpu" or (demo and device == "auto")
         self._probed: dict[str, list[Gpu]] = {}
 
     @staticmethod
@@ -82,16 +86,18 @@ class Inventory:
 
         nodes = []
         for node_id in filter(self._probed.__contains__, usable):
-            host, real = living[node_id]["NodeManagerHostname"], self._probed[node_id]
-            cap = int((self._config.gpu_memory_gib or 0) * 2**30) or None
-            if real and not stand_ins:
-                memory = min(filter(None, [cap, *(gpu.memory for gpu in real)]))
-                bf16 = all(gpu.bf16 for gpu in real)
-                nodes.append(Node(node_id, host, counts[node_id], False, memory, bf16))
-            elif self._config.device != "cuda":
-                nodes.append(Node(node_id, host, counts[node_id], gpu_memory=cap))
+            facts, devices = living[node_id], [] if stand_ins else self._probed[node_id]
+            # Two digits, so that like nodes stay alike.
+            memory = float(f"{facts['Resources'].get('memory', inf):.2g}")
+            node = Node(node_id, facts["NodeManagerHostname"], counts[node_id], host_memory=memory)
+            if devices or self._config.device != "cuda":
+                nodes.append(with_devices(node, devices, self._config))
         # NCCL and gloo do not mix, so real GPUs push virtual ones out.
-        return [node for node in nodes if not node.virtual] or nodes
+        nodes = [node for node in nodes if not node.virtual] or nodes
+        return [
+            as_told(node, self._config, int(living[node.id]["Resources"].get("GPU", 0)))
+            for node in self._measure(nodes)
+        ]
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
         probe = ray.remote(max_retries=0)(_probe)

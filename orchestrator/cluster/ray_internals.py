@@ -15,6 +15,7 @@ from strategies import UserError
 class Gpu(NamedTuple):
     id: str
     """As `CUDA_VISIBLE_DEVICES` names it."""
+    product: str
     memory: int
     bf16: bool
 
@@ -47,7 +48,7 @@ def _describe(name: str) -> Gpu:
     whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(gpu) if "MIG" in name else gpu
     # torch's own test for bf16 counts emulation, which a T4 passes.
     bf16 = pynvml.nvmlDeviceGetCudaComputeCapability(whole)[0] >= 8
-    return Gpu(name, pynvml.nvmlDeviceGetMemoryInfo(gpu).total, bf16)
+    return Gpu(name, pynvml.nvmlDeviceGetName(gpu), pynvml.nvmlDeviceGetMemoryInfo(gpu).total, bf16)
 
 
 def free_gpus() -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ from orchestrator.cluster import ray_internals
 from orchestrator.cluster.inventory import Inventory, living_nodes, on_node
 from orchestrator.cluster.worker import Failure, Orders, Worker
 from orchestrator.engine.job import Report
-from orchestrator.planner.choose import Plan
+from orchestrator.planner.hardware import Node
+from strategies import Layout
 
 START_SECONDS = 45
 ANSWER_SECONDS = 10
@@ -23,14 +25,19 @@ class NotPlaced(Exception):
     """A GPU of the plan was lost or taken by another job before its worker started."""
 
 
+class TeamFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 class Team:
     """Holds all the GPUs of a plan or none, so two runs cannot each wait for the other's half."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, layout: Layout, nodes: Sequence[Node]) -> None:
+        self._layout, self._nodes = layout, nodes
         self._gpus_each = int(Inventory.has_gpu_resource())
         actor = ray.remote(num_gpus=self._gpus_each, max_concurrency=4)(Worker)
-        self._actors = [actor.options(**on_node(node.id)).remote() for node in plan.nodes]
+        self._actors = [actor.options(**on_node(node.id)).remote() for node in nodes]
         self._training: list[Any] = []
         self._asking: Any = None
         self._pids: list[int] = []
@@ -50,10 +57,11 @@ class Team:
     def __exit__(self, *_: object) -> None:
         for actor in self._actors:
             ray.kill(actor)
+        self._wait_until_released()
 
-    def wait_until_released(self) -> None:
+    def _wait_until_released(self) -> None:
         """Ray frees a killed actor's GPU a moment later. The next plan should count it."""
-        held = Counter(node.id for node in self._plan.nodes if self._gpus_each)
+        held = Counter(node.id for node in self._nodes if self._gpus_each)
         deadline = time.monotonic() + ANSWER_SECONDS
         while time.monotonic() < deadline:
             free, living = ray_internals.free_gpus(), living_nodes()
@@ -64,9 +72,22 @@ class Team:
     def workers(self) -> list[dict[str, Any]]:
         return [
             {"rank": rank, "node": node.id, "host": node.host, "pid": pid}
-            | self._plan.layout.position(rank)._asdict()
-            for rank, (node, pid) in enumerate(zip(self._plan.nodes, self._pids, strict=True))
+            | self._layout.position(rank)._asdict()
+            for rank, (node, pid) in enumerate(zip(self._nodes, self._pids, strict=True))
         ]
+
+    def call(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        """Rank 0's result of `work(grid, *args)`, which all ranks run."""
+        place = self._layout, self._nodes[0].virtual, self._address
+        calls = [a.call.remote(work, args, rank, *place) for rank, a in enumerate(self._actors)]
+        waiting = calls
+        while waiting:
+            ended, waiting = ray.wait(waiting, timeout=timeout)
+            if not ended:
+                raise TeamFailed(Failure("error", f"It took more than {timeout} s."))
+            if isinstance(outcome := _outcome(ended[0]), Failure):
+                raise TeamFailed(self._diagnose([outcome]))
+        return ray.get(calls[0])
 
     def start(self, orders: Orders) -> None:
         shared = ray.put(orders)

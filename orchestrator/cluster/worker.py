@@ -9,10 +9,11 @@ import threading
 import time
 import traceback
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
 import ray
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
     import torch
 
     from orchestrator.engine.rendezvous import Address
+    from strategies.grid import Grid
 
 LESS_MEMORY = (
     "Resume with less: a lower strategy.micro_batch or strategy.recompute=full for activations, "
@@ -76,19 +78,34 @@ class Worker:
         return self._ip, self._listener.getsockname()[1]
 
     def train(self, orders: Orders, rank: int, address: "Address") -> Failure | None:
+        def work(grid: "Grid") -> None:
+            from orchestrator.engine import loop
+
+            tell, stop = self._reports.put, self._stop.is_set
+            loop.train(orders.job, grid, orders.start, orders.attempt, tell, stop)
+
+        return self.call(work, (), rank, orders.layout, orders.virtual, address)
+
+    def call(
+        self,
+        work: Callable[..., Any],
+        args: tuple[Any, ...],
+        rank: int,
+        layout: Layout,
+        virtual: bool,
+        address: "Address",
+    ) -> Any:
+        """The result of `work(grid, *args)`, or a `Failure`."""
         gc.disable()  # importing makes millions of objects, and all of them stay
         import torch
 
-        from orchestrator.engine import loop, rendezvous
+        from orchestrator.engine import loop, rendezvous  # noqa: F401
 
         gc.freeze()
         gc.enable()
         try:
-            device = self._device(orders.virtual)
-            grid = rendezvous.join(orders.layout, rank, device, address, self._listener)
-            loop.train(
-                orders.job, grid, orders.start, orders.attempt, self._reports.put, self._stop.is_set
-            )
+            device = self._device(virtual)
+            return work(rendezvous.join(layout, rank, device, address, self._listener), *args)
         except UserError as error:
             return Failure("bad_request", str(error), time.time())
         except TrainingError as error:
@@ -97,7 +114,6 @@ class Worker:
             return Failure("out_of_memory", f"Rank {rank}: {error}\n{LESS_MEMORY}", time.time())
         except Exception:
             return Failure("error", f"Rank {rank} failed.\n{traceback.format_exc()}", time.time())
-        return None
 
     def reports(self, wait_seconds: float) -> list[Report]:
         """All that are new, as soon as there is one."""

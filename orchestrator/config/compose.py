@@ -20,6 +20,7 @@ from yaml import YAMLError
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import (
+    CONF,
     KEYS,
     Values,
     build,
@@ -31,11 +32,11 @@ from orchestrator.config.values import (
 )
 from strategies import UserError
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has the folder inside the package, and a checkout beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 GROUPS = ("model", "strategy")
-FOLDER_KEYS = ("run.dir", "checkpoint.dir", "data.cache_dir", "strategy.offload_dir")
+PATH_KEYS = (
+    *("run.dir", "checkpoint.dir", "data.cache_dir"),
+    *("strategy.offload_dir", "cluster.catalogue"),
+)
 
 
 def options(group: str, folders: Sequence[Path] = (CONF,)) -> list[str]:
@@ -149,7 +150,7 @@ def _absolute_paths(values: Values) -> Values:
             raise UserError(f"{key} must be a path on this machine, not the URL {path}.")
         return str(Path(path).expanduser().resolve())
 
-    paths: Values = {key: absolute(key, values[key]) for key in FOLDER_KEYS if values.get(key)}
+    paths: Values = {key: absolute(key, values[key]) for key in PATH_KEYS if values.get(key)}
     if data := values.get("data.path"):
         files = [
             absolute("data.path", path) for path in ([data] if isinstance(data, str) else data)

@@ -20,11 +20,17 @@ TOGETHER = (
     {"model.name", "model.path"},
     {"cluster.address", "cluster.nodes"},
 )
+LIKE_NODES = {"cluster.gpu", "cluster.nodes", "cluster.gpus_per_node"}
+"""These and `cluster.groups` are two ways to describe a cluster."""
 
 
 def carry_over(saved: Config, new: Config, named: Collection[str]) -> Config:
     """`saved`, with the keys and presets that the user has `named` taken from `new`."""
     taken = {key for key in KEYS if key in named or key.split(".")[0] in named}
+    if "cluster.groups" in taken:
+        taken |= LIKE_NODES
+    elif taken & LIKE_NODES:
+        taken.add("cluster.groups")
     for keys in TOGETHER:
         if taken & keys:
             taken |= keys

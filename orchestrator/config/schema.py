@@ -90,12 +90,27 @@ class StrategyConfig:
 
 
 @dataclass(frozen=True)
+class NodeGroup:
+    """Some like nodes of a mixed cluster."""
+
+    gpu: str
+    nodes: Count = 1
+    gpus_per_node: Count = 8
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     address: str | None = key(None, "A Ray address. Default: RAY_ADDRESS, else an embedded cluster")
-    nodes: Count | None = key(None, "Of the embedded cluster. Default: 1 with GPUs, else 2")
+    nodes: Count | None = key(None, "Embedded, or planned for. Default: 1 with GPUs, else 2")
     gpus_per_node: Count | None = key(None, "Default: the machine's GPUs, else 4 virtual ones")
     gpu_memory_gib: Positive | None = key(None, "How much of each GPU may be used, virtual or not")
     device: Literal["auto", "cuda", "cpu"] = key("auto", "cpu makes every GPU a virtual one")
+    gpu: str | None = key(None, "A name in the GPU catalogue. Default: what is detected")
+    groups: tuple[NodeGroup, ...] | None = key(None, "A list of {gpu, nodes, gpus_per_node}")
+    catalogue: str | None = key(None, "A YAML file of more GPUs")
+    host_memory_gib: Positive | None = key(None, "Of each node. Default: Ray's figure")
+    nvlink: bool | None = key(None, "Whether a node's GPUs have it. Default: measured, or as usual")
+    network_gbps: Positive | None = key(None, "Out of each node. Default: measured, or as usual")
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,12 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class AutotuneConfig:
+    layouts: Count = key(3, "How many of the planner's best layouts autotune times")
+    steps: Count = key(5, "The steps that it times of each, after one to warm up")
+
+
+@dataclass(frozen=True)
 class RunConfig:
     dir: str | None = key(None, "The run's folder; an earlier run's resumes it. Default: in runs/")
 
@@ -129,3 +150,4 @@ class Config:
     elastic: ElasticConfig = ElasticConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    autotune: AutotuneConfig = AutotuneConfig()

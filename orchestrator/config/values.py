@@ -4,22 +4,26 @@ import difflib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import Field, fields
+from dataclasses import MISSING, Field, asdict, fields, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 
 from orchestrator.config.schema import Config
 from strategies import UserError
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the folder inside the package, and a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 KEYS: dict[str, Field[Any]] = {
     f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)
 }
 Values = dict[str, Any]
 """By dotted key."""
+T = TypeVar("T")
 
 
 def to_values(config: Config) -> Values:
@@ -39,8 +43,7 @@ def flatten(tree: Mapping[str, Any]) -> Values:
 
 def to_tree(config: Config) -> dict[str, Values]:
     """Dictionaries and lists only."""
-    tree = {name: vars(getattr(config, name)) for name in SECTIONS}
-    return json.loads(json.dumps(tree))
+    return json.loads(json.dumps(asdict(config)))
 
 
 def to_yaml(config: Config) -> str:
@@ -65,11 +68,7 @@ def build(values: Values) -> Config:
         if key not in KEYS:
             raise UserError(f"There is no key {key}. {nearest(key, KEYS) or 'See --help.'}")
         section, name = key.split(".")
-        try:
-            sections[section][name] = _convert(value, KEYS[key].type)
-        except ValueError:
-            wanted = _describe(KEYS[key].type)
-            raise UserError(f"{key} must be {wanted}, not {show(value)}.") from None
+        sections[section][name] = _checked(value, KEYS[key].type, key)
     config = Config(**{name: SECTIONS[name](**section) for name, section in sections.items()})
     if config.train.steps and config.train.epochs:
         raise UserError("train.steps and train.epochs both say how long to train. Set only one.")
@@ -77,7 +76,31 @@ def build(values: Values) -> Config:
         raise UserError(
             f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
         )
+    cluster = config.cluster
+    if cluster.groups and (cluster.gpu or cluster.nodes or cluster.gpus_per_node):
+        raise UserError(
+            "cluster.groups describes every node. Leave out cluster.gpu, cluster.nodes and "
+            "cluster.gpus_per_node."
+        )
     return config
+
+
+def build_record(kind: type[T], entry: Mapping[Any, Any], where: str) -> T:
+    """A dataclass from a user's mapping, checked as keys are."""
+    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
+    for name in (name for name in entry if name not in known):
+        hint = nearest(str(name), known) or f"It takes: {', '.join(known)}."
+        raise UserError(f"{where} has the unknown field {name}. {hint}")
+    if missing := [n for n, field in known.items() if field.default is MISSING and n not in entry]:
+        raise UserError(f"{where} needs {' and '.join(missing)}.")
+    return kind(**{n: _checked(v, known[n].type, f"{n} of {where}") for n, v in entry.items()})
+
+
+def _checked(value: Any, kind: Any, name: str) -> Any:
+    try:
+        return _convert(value, kind)
+    except ValueError:
+        raise UserError(f"{name} must be {_describe(kind)}, not {show(value)}.") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -113,6 +136,8 @@ def _convert(value: Any, kind: Any) -> Any:
         if isinstance(value, list | tuple) and value:
             kinds = [args[0]] * len(value) if args[-1] is ... else args
             return tuple(_convert(*pair) for pair in zip(value, kinds, strict=True))
+    elif isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        return build_record(kind, value, show(value))
     elif type(value) is (origin or kind) and value != "":
         return value
     elif {kind, type(value)} == {int, float} and float(value).is_integer():  # 1e3 steps, or lr=1
@@ -131,4 +156,6 @@ def _describe(kind: Any) -> str:
     if origin is tuple:
         count = "" if args[-1] is ... else f" of {len(args)}"
         return f"a list{count} (each {_describe(args[0])})"
+    if is_dataclass(kind):
+        return "{" + ", ".join(field.name for field in fields(kind)) + "}"
     return {str: "text", bool: "true or false", dict: "a mapping", NoneType: "null"}[origin or kind]

@@ -4,11 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from orchestrator.config.schema import ElasticConfig, Kind, StrategyConfig
-from orchestrator.planner.choose import ClusterTooSmall, Plan, choose
-from orchestrator.planner.shape import Node, Workload
+from orchestrator.config.schema import Config, ElasticConfig, Kind, StrategyConfig
+from orchestrator.config.values import changed
+from orchestrator.planner import rules
+from orchestrator.planner.choose import ClusterTooSmall, NothingFits, choose
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.plan import Plan
+from orchestrator.planner.shape import Workload
 from strategies import Layout
 
+WORTH_A_TRY = 1.15
 SURVIVED = ("worker_died", "node_died")
 DEGREES_BY_RELEASE: tuple[Kind, ...] = ("shard", "ep", "dp", "cp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
@@ -24,6 +29,25 @@ def is_hopeless(strategy: StrategyConfig, largest_node: int) -> bool:
     return strategy.tp != "auto" and 0 < largest_node < strategy.tp
 
 
+def with_precision(config: Config, nodes: Sequence[Node]) -> Config:
+    """It is chosen once, when a run first meets its GPUs."""
+    if config.train.precision != "auto":
+        return config
+    half = "bf16" if all(node.bf16 for node in nodes) else "fp16"
+    return changed(config, {"train.precision": "fp32" if nodes[0].virtual else half})
+
+
+def first_plan(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> Plan:
+    """Whoever pins every degree may try a layout that is too large only by the estimate's error."""
+    try:
+        return choose(work, nodes, strategy)
+    except NothingFits as error:
+        miss = error.nearest
+        if rules.is_all_pinned(strategy) and miss.estimate.fullness <= WORTH_A_TRY:
+            return replace(miss, reason="It is as pinned, and may run out of memory.")
+        raise
+
+
 def replan(
     work: Workload,
     nodes: Sequence[Node],
@@ -32,7 +56,9 @@ def replan(
     previous: Layout | None,
 ) -> Plan:
     """At the start pins are orders. In mid-run they are preferences, unless they are to be kept."""
-    *stricter, loosest = [strategy] if not previous or elastic.keep_pins else _loosened(strategy)
+    if not previous:
+        return first_plan(work, nodes, strategy)
+    *stricter, loosest = [strategy] if elastic.keep_pins else _loosened(strategy)
     for wish in stricter:
         try:
             return _noting_changes(choose(work, nodes, wish), previous)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.config.values import Values, changed
@@ -9,8 +10,6 @@ from orchestrator.data import cache
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine.job import Job
 from orchestrator.engine.model import Model
-from orchestrator.planner import rules
-from orchestrator.planner.shape import Workload
 from orchestrator.record.folder import RunFolder
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
@@ -31,17 +30,22 @@ def prepare(config: Config, model: Model, folder: RunFolder) -> Job:
     return Job(config, model.config, weights, tokens, steps, shelf, model.support.unused())
 
 
-def _settled(config: Config, model: Model) -> Values:
-    values: Values = {}
-    text = model.text_config
+def sequence_length(config: Config, model: Any) -> int:
+    """`model` is the `transformers` config."""
+    text, wanted = model.get_text_config(), config.data.seq_len
     positions = max(getattr(text, "max_position_embeddings", None) or 0, 0)
-    if config.data.seq_len == "auto":
-        values["data.seq_len"] = min(positions or math.inf, LONGEST_DEFAULT_SEQUENCE)
-    elif 0 < positions < config.data.seq_len and not getattr(text, "rope_parameters", None):
+    if wanted == "auto":
+        return min(positions or LONGEST_DEFAULT_SEQUENCE, LONGEST_DEFAULT_SEQUENCE)
+    if 0 < positions < wanted and not getattr(text, "rope_parameters", None):
         raise UserError(
-            f"data.seq_len={config.data.seq_len} is more than the model's {positions} positions. "
-            "Lower it."
+            f"data.seq_len={wanted} is more than the model's {positions} positions. Lower it."
         )
+    return wanted
+
+
+def _settled(config: Config, model: Model) -> Values:
+    values: Values = {"data.seq_len": sequence_length(config, model.config)}
+    text = model.text_config
     if config.optim.lr == "auto":
         # From scratch, the rate that works falls with the width: 3e-3 at 128, 3e-4 at 4,096.
         from_scratch = 3e-3 * min(128 / getattr(text, "hidden_size", 128), 1) ** (2 / 3)
@@ -64,23 +68,6 @@ def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
     return shelf
 
 
-def workload(job: Job, model: Model) -> Workload:
-    """What the planner needs. Refuses a model, a packing or a pin that would give wrong numbers."""
-    config, support = job.config, model.support
-    name = config.model.path or config.model.name
-    for field in ("layerdrop", "decoder_layerdrop"):
-        if getattr(model.text_config, field, 0):
-            raise UserError(
-                f"{name} skips layers at random, so ranks would not run the same ones. "
-                f"Set {field} to 0 in its config.json."
-            )
-    if support.reference and (reason := support.refusal("training")):
-        raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
-    if Sequences(job.tokens).is_packed and (reason := support.refusal("packing")):
-        raise UserError(
-            f"{name} cannot be shown to keep packed documents apart: {reason}. Set data.pack=false."
-        )
-    work = Workload(model.shape(), config.train.global_batch, job.seq_len, support.refusal)
-    if problem := rules.against_model(rules.least_degrees(config.strategy), work, config.strategy):
-        raise UserError(problem)
-    return work
+def shared_paths(job: Job) -> list[Path]:
+    """That every node must see."""
+    return [job.tokens, *([job.weights] if job.weights else [])]

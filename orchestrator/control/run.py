@@ -9,17 +9,21 @@ from safetensors import SafetensorError
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
 from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.survey import Survey
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
+from orchestrator.config.words import counted, parameters
+from orchestrator.control import policy
 from orchestrator.control.stop import Stop
 from orchestrator.control.supervisor import Supervisor
 from orchestrator.data import files
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine.job import Job
 from orchestrator.planner import rules
-from orchestrator.planner.shape import Node, Workload
-from orchestrator.record.display import Display, counted
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.shape import Workload
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import Result, RunFailed
 from orchestrator.state.shelf import read_progress
@@ -45,7 +49,8 @@ def run(config: Config) -> Result:
 
 def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop) -> Result:
     # These import torch, which takes seconds.
-    from orchestrator.control.prepare import prepare, workload
+    from orchestrator.control.prepare import prepare
+    from orchestrator.control.workload import workload
     from orchestrator.engine.model import find_model
 
     display = Display()
@@ -57,6 +62,8 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
             f"The run in {folder.path} is at step {saved}, past the {job.steps} that this asks "
             "for. Raise train.steps or train.epochs."
         )
+    if embedded and saved < job.steps:  # no GPUs will come, so what does not fit is refused now
+        policy.first_plan(work, embedded, config.strategy)
     _introduce(job, model, work, display)
 
     supervisor = Supervisor(job, work, folder, display, stop)
@@ -94,18 +101,20 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
 
 
 def _train(supervisor: Supervisor, embedded: list[Node], display: Display) -> None:
+    from orchestrator.control.prepare import shared_paths
+
     job = supervisor.job
     config = job.config
     if embedded:
-        nodes, gpus = counted(len(embedded), "node"), embedded[0].gpus
-        kind = f"{counted(gpus, 'virtual GPU')}, each a CPU process" if embedded[0].virtual else ""
-        display.say(f"embedded: {nodes} of {kind or counted(gpus, 'GPU')}", "Cluster")
+        sizes = " and ".join(map(str, dict.fromkeys(node.gpus for node in embedded)))
+        kind = "virtual GPU" if embedded[0].virtual else "GPU"
+        kind += "s" * (sizes != "1") + ", each a CPU process" * embedded[0].virtual
+        display.say(f"embedded: {counted(len(embedded), 'node')} of {sizes} {kind}", "Cluster")
     else:
         display.say(f"attaching to {address_of(config.cluster)}", "Cluster")
     with job.shelf.marked() as marker, connect(config.cluster):
-        shared = [marker, job.tokens, *([job.weights] if job.weights else [])]
-        demo = (config.model.name or "").startswith("tiny")
-        supervisor.run(Inventory(config.cluster, shared, demo=demo))
+        survey = Survey(even_loopback=False)
+        supervisor.run(Inventory(config, [marker, *shared_paths(job)], survey.measured))
 
 
 def _saved_step(job: Job) -> int:
@@ -122,10 +131,9 @@ def _export(job: Job, model: "Model", folder: RunFolder) -> None:
 
 def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> None:
     config, sequences = job.config, Sequences(job.tokens)
-    count = work.model.parameters
-    size = f"{count / 1e9:.3g}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    size = parameters(work.model.parameters)
     weights = "pretrained" if model.pretrained else "random weights"
-    display.say(f"{config.model.path or config.model.name}: {size} parameters, {weights}", "Model")
+    display.say(f"{config.model.path or config.model.name}: {size}, {weights}", "Model")
     source = (
         ", ".join(path.name for path in files.paths_of(config.data)) or "Python's documentation"
     )

@@ -8,13 +8,14 @@ from dataclasses import replace
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.team import NotPlaced, Team
 from orchestrator.cluster.worker import Failure, Orders
-from orchestrator.config.values import changed
+from orchestrator.config.words import counted, numbered
 from orchestrator.control import policy
 from orchestrator.control.stop import Stop
 from orchestrator.engine.job import Job, Ready, Report, Saved, Stepped
-from orchestrator.planner.choose import ClusterTooSmall, Plan
+from orchestrator.planner.choose import ClusterTooSmall
+from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
-from orchestrator.record.display import Display, counted
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import RunFailed
 from strategies import Layout, UserError
@@ -39,7 +40,7 @@ class Supervisor:
     def run(self, inventory: Inventory) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
         while plan := self._wait_for_plan(inventory):
-            team = Team(plan)
+            team = Team(plan.layout, plan.nodes)
             try:
                 with team:
                     self._train(team, plan)
@@ -52,7 +53,6 @@ class Supervisor:
             if not failure and (self._stop.wanted or self._saved == self.job.steps):
                 return
             self._survive(failure or Failure("worker_died", "Rank 0 died before its last report."))
-            team.wait_until_released()
 
     def _wait_for_plan(self, inventory: Inventory) -> Plan | None:
         config, said, since = self.job.config, "", time.monotonic()
@@ -95,29 +95,20 @@ class Supervisor:
                 self._display.say(f"Saving and stopping. {cause}".strip())
 
     def _begin(self, plan: Plan) -> None:
-        """The precision is chosen once, when the run first meets its GPUs."""
-        config, bf16 = self.job.config, all(node.bf16 for node in plan.nodes)
-        if config.train.precision == "auto":
-            precision = "fp32" if plan.nodes[0].virtual else "bf16" if bf16 else "fp16"
-            self.job = replace(self.job, config=changed(config, {"train.precision": precision}))
-        elif config.train.precision == "bf16" and not bf16:
-            raise UserError(
-                "These GPUs have no bf16. Use others, or a run with train.precision=fp16."
-            )
+        self.job = replace(self.job, config=policy.with_precision(self.job.config, plan.nodes))
+        self._work = replace(self._work, precision=self.job.config.train.precision)
         self._folder.begin(self.job.config)
         self.has_begun, self._layout = True, plan.layout
 
     def _announce(self, plan: Plan, team: Team) -> None:
         layout, workers = plan.layout, team.workers()
-        self._folder.write_plan(plan.to_dict())
+        self._folder.write_plan(replace(plan, steps=self.job.steps).to_dict())
         self._folder.event(
             self.step, "plan", layout=layout.to_dict(), reason=plan.reason, workers=workers
         )
 
         def layers(pp_rank: int) -> str:
-            spans = [layout.layers_of(stage) for stage in layout.stages_of(pp_rank)]
-            text = ", ".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
-            return f"layer {text}" if text.isdigit() else f"layers {text}"
+            return numbered("layer", layout.layers_on(pp_rank))
 
         kind = "virtual GPU" if plan.nodes[0].virtual else "GPU"
         title = (

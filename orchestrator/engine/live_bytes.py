@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -77,5 +78,5 @@ class LiveBytes(TorchDispatchMode):
 
 def _storages(tree: Any) -> list[UntypedStorage]:
     leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
-    plain = (leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter))
-    return [tensor.untyped_storage() for tensor in plain if tensor.is_cpu]
+    plain = (leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter, FakeTensor))
+    return [tensor.untyped_storage() for tensor in plain if tensor.device.type == "cpu"]

@@ -1,6 +1,5 @@
 """Finding the model that a config names, and everything about it that is known before training."""
 
-import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +13,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConf
 from orchestrator.config.schema import ModelConfig
 from orchestrator.config.values import nearest
 from orchestrator.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
-from orchestrator.planner.shape import ModelShape
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.export import export
 from orchestrator.state.pretrained import Pretrained, has_weights
 from strategies import UserError
-from strategies.blocks import find_blocks
 from strategies.check import Support
-from strategies.expert import find_experts
-from strategies.skeleton import find_layers, skeleton
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DOWNLOADS = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
@@ -41,28 +36,6 @@ class Model:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
-    def shape(self) -> ModelShape:
-        model = skeleton(self.config)
-        layers = find_layers(model)[1]
-        blocks = [block for layer in layers for block in find_blocks(model, layer)]
-        counts = [experts.num_experts for experts in find_experts(layers)]
-        top_k = getattr(self.text_config, "num_experts_per_tok", None) or 1
-
-        def active(layer: torch.nn.Module) -> int:
-            idle = (_size(e) * (1 - top_k / e.num_experts) for e in find_experts(layer))
-            return _size(layer) - int(sum(idle))
-
-        return ModelShape(
-            parameters=_size(model),
-            layers=tuple(map(_size, layers)),
-            width=model.get_input_embeddings().weight.shape[1],
-            vocabulary=self.text_config.vocab_size,
-            heads=frozenset((block.heads, block.kv_heads) for block in blocks if block.heads),
-            experts=math.gcd(*counts),
-            in_experts=sum(map(_size, find_experts(layers))),
-            active=tuple(map(active, layers)) if counts else None,
-        )
-
     def export(self, checkpoint: Path, precision: str, folder: Path) -> None:
         """Fills `folder` with the checkpoint's weights, the tokenizer and the configs."""
         export(self.config, Checkpoint(checkpoint), DTYPES[precision], folder)
@@ -74,13 +47,13 @@ class Model:
         self.tokenizer.save(folder)
 
 
-def _size(module: torch.nn.Module) -> int:
-    return sum(p.numel() for p in module.parameters())
+def find_config(wanted: ModelConfig) -> Any:
+    """The `transformers` config alone. Of a model on the Hub, nothing else is fetched."""
+    return _read_config(wanted, _fetch(wanted.path, ["config.json"]) if wanted.path else None)
 
 
-def find_model(wanted: ModelConfig) -> Model:
+def _read_config(wanted: ModelConfig, folder: Path | None) -> Any:
     logging.set_verbosity_error()
-    folder = _fetch(wanted.path) if wanted.path else None
     try:
         if folder:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -99,7 +72,12 @@ def find_model(wanted: ModelConfig) -> Model:
         raise UserError(f"{wanted.path} is a {config.model_type}, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{wanted.path} is quantised. Name the model that it was made from.")
+    return config
 
+
+def find_model(wanted: ModelConfig) -> Model:
+    folder = _fetch(wanted.path, DOWNLOADS) if wanted.path else None
+    config = _read_config(wanted, folder)
     pretrained = bool(folder and has_weights(folder))
     if folder and pretrained:
         Pretrained(config, folder).check()
@@ -121,12 +99,12 @@ def _has_other_weights(folder: Path) -> bool:
     return any(file.suffix in OTHER_WEIGHTS for file in folder.iterdir())
 
 
-def _fetch(path: str) -> Path:
+def _fetch(path: str, files: list[str]) -> Path:
     folder = Path(path)
     if not folder.exists():
         try:
             with disable_progress_bars():
-                folder = Path(snapshot_download(path, allow_patterns=DOWNLOADS))
+                folder = Path(snapshot_download(path, allow_patterns=files))
         except Exception as error:  # the Hub's own errors, and those of its HTTP client
             raise UserError(
                 f"{path} is not a folder, and the Hugging Face Hub did not give it "

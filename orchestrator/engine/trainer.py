@@ -46,19 +46,19 @@ class Trainer:
         self.progress = Progress()
         self._sequences = Sequences(job.tokens)
         config, offloaded = job.config, grid.layout.offload != "none"
-        self._meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
+        self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
         self._scaled = config.train.precision == "fp16"
         self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
         self.stages = compose(job.model, grid, DTYPES[config.train.precision], store, job.frozen)
         self.shards = [optimizer.Shard(w, store) for stage in self.stages for w in stage.weights]
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
         if not offloaded:
-            self._meter.adopt(box.data for box in self.boxes())
+            self.meter.adopt(box.data for box in self.boxes())
         self._balance = balance.coefficient(self.stages[0].model)
         for stage in self.stages:
             fix_frequencies(stage.model, job.seq_len)
             for layer in stage.layers:
-                layer.register_forward_hook(lambda *_: self._meter.sample())
+                layer.register_forward_hook(lambda *_: self.meter.sample())
 
     def boxes(self, *, moments: bool = True, once: bool = False) -> Iterator[Box]:
         """This rank's state. With `once`, the ranks together give each box a single time."""
@@ -87,7 +87,7 @@ class Trainer:
 
     def step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         """Returns the step's metrics and all ranks' requests, the same on every rank."""
-        with self._meter.counting():
+        with self.meter.counting():
             return self._step(asked)
 
     def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
@@ -103,7 +103,7 @@ class Trainer:
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
         loss, aux_loss, squares, peaks, saves, stops = self._tell_all(
-            *sums, squared_norm, self._meter.take_peak(), *asked
+            *sums, squared_norm, self.meter.take_peak(), *asked
         )
 
         norm = math.sqrt(sum(squares)) / scale
@@ -141,7 +141,7 @@ class Trainer:
 
         def objective(batch: MicroBatch, *outputs: Tensor) -> Tensor:
             loss = losses(self.stages[-1], batch, *outputs)
-            self._meter.sample()
+            self.meter.sample()
             sums.add_(loss.counted_once(self.grid).detach())
             return loss.tokens * per_token + loss.balance * (per_row * (self._balance or 0.0))
 

@@ -1,21 +1,240 @@
-"""The bytes that a model's state takes on one GPU."""
+"""The memory that a step takes on the fullest GPU, on a host and on a disk.
 
-from strategies.layout import Offload
+A rank is fullest at one of a few moments of a backward pass. Each moment is a `Memory`.
+"""
 
-MASTER_AND_MOMENTS, FP32_GRADIENT = 12, 4
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.planner.layouts import Array, Layouts, ceil_div
+from orchestrator.planner.placement import Floor
+
+MASTER, MOMENTS, GRADIENT = 4, 8, 4
+"""Bytes for each parameter. Gradients add up in fp32."""
 
 
-def bytes_per_parameter(
-    zero: int, shards: int, offload: Offload, number: int, layer: float, outside: float
-) -> float:
-    """`number` is the bytes of a number in the arithmetic. Gradients add up in fp32.
+def whole_state(parameters: int, number: int) -> int:
+    """With nothing sharded or offloaded."""
+    return parameters * (number + MASTER + MOMENTS + GRADIENT)
 
-    `layer` and `outside` are the shares of the parameters in one layer, and in none.
-    """
-    whole = number + FP32_GRADIENT if zero < 2 else number if zero == 2 else 0
-    sharded = MASTER_AND_MOMENTS + (FP32_GRADIENT if zero >= 2 else 0)
-    # In the backward pass: this layer's gradient, the last one's on its way out, and the head's.
-    passing = layer * (number + FP32_GRADIENT) + outside * number
-    if zero == 3:  # and the weights of this layer, the next one, and what is outside the layers
-        passing += (2 * layer + outside) * number
-    return whole + passing + (sharded / (shards if zero else 1) if offload == "none" else 0)
+
+class Memory(NamedTuple):
+    """Bytes, with the first axis of `Layouts.share`."""
+
+    parameters: Array
+    gradients: Array
+    optimizer: Array
+    activations: Array
+    logits: Array
+    buffers: Array
+    """What is in passing: a layer's gradients, and copies for collectives."""
+
+    @property
+    def total(self) -> Array:
+        state = self.parameters + self.optimizer + self.gradients
+        return state + self.buffers + (self.activations + self.logits)
+
+
+class Footprint:
+    def __init__(self, layouts: Layouts, floor: Floor) -> None:
+        self.c, self.model, self._floor = layouts, layouts.work.model, floor
+        self.number = layouts.work.number(virtual=floor.virtual)
+        self.kept = self.model.activations(self.number)
+        self.tokens = np.minimum(layouts.micro_batch, layouts.rows) * layouts.work.seq_len
+        self.own_tokens = self.tokens / layouts.cp
+
+    @cached_property
+    def peak(self) -> Array:
+        return reduce(np.maximum, (moment.total for moment in self.moments)).max(0)
+
+    @cached_property
+    def fullness(self) -> Array:
+        """Of the GPU, the host or the disk, whichever is fullest. Above 1 it does not fit."""
+        floor = self._floor
+        elsewhere = np.maximum(self.host / floor.host_memory, self.disk / self.c.work.disk)
+        return np.maximum(self.peak / floor.gpu_memory, elsewhere)
+
+    @property
+    def snapshots(self) -> Array:
+        """Of a node: its part of the state and a neighbour's, each with the next on its way."""
+        c = self.c
+        nodes = ceil_div(c.gpus, c.unit)
+        return 2 * np.minimum(nodes, 2) * self.model.parameters * (MASTER + MOMENTS) / nodes
+
+    @cached_property
+    def host(self) -> Array:
+        """Of a node. A virtual GPU's memory is the host's too."""
+        c = self.c
+        each = self._offloaded if c.offload == "cpu" else np.zeros(1)
+        return (each + self.peak if self._floor.virtual else each) * np.minimum(c.unit, c.gpus)
+
+    @property
+    def disk(self) -> Array:
+        c = self.c
+        return self._offloaded * np.minimum(c.unit, c.gpus) * (c.offload == "disk")
+
+    @property
+    def _offloaded(self) -> Array:
+        return self.c.sharded.max(0) * (MASTER + MOMENTS + GRADIENT)
+
+    @cached_property
+    def moments(self) -> list[Memory]:
+        c, n, kept = self.c, self.number, self._kept_activations
+        layer, outside, head = c.layer_held, c.outside_held, self._head_gradient
+        masters, optimizer = (c.sharded * size * self._on_gpu for size in (MASTER, MOMENTS))
+        logits, waiting = self._logits
+        early, late = self._gradients
+        # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
+        stay = n * c.held * (c.zero < 3)
+        stay_late = stay * (c.micro_batches > 1)
+        two_layers = n * (outside + np.minimum(c.share.layers, 2) * layer)
+        # FSDP2 keeps a reduction's buffer until the next one, though that be in the next pass.
+        buffer = GRADIENT * layer * self._reduces
+        last_buffer = GRADIENT * np.maximum(outside, layer) * self._reduces * (c.micro_batches > 1)
+        other_stages = (c.chunks - 1) * buffer
+        put_off = GRADIENT * outside * (c.pp_schedule == "zero_bubble") * self._reduces
+        left = kept - self._micro_batch / c.chunks
+
+        def moment(weights: Array, gradients: Array, tokens: Array, buffers: Array) -> Memory:
+            buffers = buffers + other_stages
+            return Memory(masters + weights, gradients, optimizer, tokens, waiting, buffers)
+
+        in_loss = moment(stay, early, kept, last_buffer)._replace(logits=logits)
+        gathering_ends = moment(
+            np.maximum(stay, n * (2 * outside + layer)), early, kept, last_buffer
+        )
+        in_last_layer = moment(
+            np.maximum(stay, two_layers),
+            early,
+            kept + self._layer_at_work,
+            head + n * layer + np.maximum(last_buffer, buffer),
+        )
+        after_last_layer = moment(
+            np.maximum(stay, two_layers - n * layer), early, kept, head + self._reducing(layer)
+        )
+        in_first_layer = moment(
+            np.maximum(stay_late, n * (outside + layer)),
+            np.where(c.pp_schedule == "zero_bubble", early, late),
+            left + self._owed / c.chunks + self._layer + self._layer_at_work,
+            head + n * layer + buffer,
+        )
+        # From here on, a lone pass's results are among the gradients.
+        counted = GRADIENT / c.shards * (self._on_gpu & (c.micro_batches == 1))
+        ends = np.maximum(stay_late, n * outside)
+        after_first_layer = moment(ends, late, left, head + self._reducing(layer) - counted * layer)
+        in_embedding = moment(
+            ends, late, left, n * outside + head * self.model.tied + buffer + put_off
+        )
+        at_the_end = moment(
+            stay_late * self._reduces, late, left, self._reducing(outside) - counted * outside
+        )
+        return [
+            *(in_loss, gathering_ends, in_last_layer, after_last_layer),
+            *(in_first_layer, after_first_layer, in_embedding, at_the_end),
+        ]
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.c.offload == "none"
+
+    @cached_property
+    def _reduces(self) -> Array:
+        """Whether the fullest pass reduces its gradients. Below ZeRO-2 only the last one does."""
+        return (self.c.zero >= 2) | (self.c.micro_batches == 1)
+
+    def _reducing(self, size: Array) -> Array:
+        """A buffer, beside the gradients and then beside the result. A lone rank copies twice."""
+        n, result = self.number, GRADIENT * (1 / self.c.shards + (self.c.shards == 1))
+        each = np.where(self._reduces, GRADIENT + np.maximum(n, result), np.maximum(n, result - n))
+        return size * each
+
+    @cached_property
+    def _gradients(self) -> tuple[Array, Array]:
+        """When the fullest backward pass begins, and when it ends."""
+        c = self.c
+        # What is on its way between HSDP's groups stays on the GPU for the pass, offload or not.
+        staying = self._on_gpu | (c.shards < c.dp * c.cp)
+        late = np.where(self._reduces, c.sharded * staying, c.held) * GRADIENT
+        # If every forward pass comes first, there are gradients only once one pass is undone.
+        undone = self._micro_batch * (c.micro_batches <= self._in_flight)
+        kept = (c.micro_batches > 1) & (self._on_gpu | ~self._reduces)
+        return np.maximum(late - undone, 0) * kept, late
+
+    @property
+    def _head_gradient(self) -> Array:
+        c, model = self.c, self.model
+        return self.number * c.share.has_head * model.width * model.vocabulary / c.tp
+
+    @cached_property
+    def _kept_activations(self) -> Array:
+        return self._in_flight * self._micro_batch + self._passes_behind * self._owed
+
+    @cached_property
+    def _passes_behind(self) -> Array:
+        return np.minimum(self.c.share.rank, self.c.micro_batches - self._in_flight)
+
+    @cached_property
+    def _owed(self) -> Array:
+        """What zero-bubble keeps of a pass for later: both sides of each projection."""
+        c, share, width = self.c, self.c.share, self.model.width
+        numbers = 4 * width * share.layers + (share.in_layers - share.in_experts) / width / c.tp
+        return self.own_tokens * numbers * self.number * (c.pp_schedule == "zero_bubble")
+
+    @cached_property
+    def _in_flight(self) -> Array:
+        """The micro-batches whose activations a rank holds at once."""
+        c = self.c
+        behind = c.pp - 1 - c.share.rank
+        interleaved = (2 * behind + (c.chunks - 1) * c.pp + 1) / c.chunks
+        count = np.where(c.chunks > 1, interleaved, behind + 1)
+        return np.where(
+            c.pp_schedule == "gpipe", c.micro_batches, np.minimum(count, c.micro_batches)
+        )
+
+    @cached_property
+    def _whole_layer(self) -> Array:
+        """What a layer keeps without recompute."""
+        c, kept, seq_len = self.c, self.kept, self.c.work.seq_len
+        each = kept.between / c.tp_slices + kept.entering + c.kv_copied * self.number
+        each = each + (kept.inside + kept.scores * seq_len) / c.tp
+        return self.own_tokens * each + self._mask * (c.cp == 1)
+
+    @cached_property
+    def _mask(self) -> Array:
+        return self.tokens * self.c.work.seq_len * self.kept.mask
+
+    @cached_property
+    def _layer(self) -> Array:
+        c, model = self.c, self.model
+        entry = model.width / c.tp_slices
+        dear = (model.columns + model.attention_width) / c.tp + c.kv_copied
+        dear = dear + model.width * (1 + max(model.top_k, 1))
+        numbers = entry + dear * (c.recompute == "selective")
+        recomputed = self.own_tokens * numbers * self.number
+        return np.where(c.recompute == "none", self._whole_layer, recomputed)
+
+    @cached_property
+    def _layer_at_work(self) -> Array:
+        """What a layer takes beyond that, in its backward pass."""
+        c, model = self.c, self.model
+        gradients = self.own_tokens * self.number * (model.columns / 2 / c.tp + 2 * model.width)
+        return gradients + self._whole_layer * (c.recompute != "none")
+
+    @cached_property
+    def _micro_batch(self) -> Array:
+        c, share = self.c, self.c.share
+        ends = self.tokens * self.kept.ends * share.has_head
+        return share.layers * self._layer + ends + self._mask * (c.cp > 1)
+
+    @cached_property
+    def _logits(self) -> tuple[Array, Array]:
+        """In the loss, and at other times."""
+        c = self.c
+        count = self.own_tokens * self.model.vocabulary / c.tp * c.share.has_head
+        others = np.where(c.pp_schedule == "gpipe", c.micro_batches - 1, 0)
+        waiting = count * (4 + self.kept.logit) * others
+        copy = 0 if self._floor.virtual else self.number % 4  # CUDA's logsumexp makes one more
+        in_loss = np.where(c.tp == 1, 12, 8 + copy) + self.kept.logit
+        return waiting + count * in_loss, waiting

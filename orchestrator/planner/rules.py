@@ -1,11 +1,13 @@
 """Why a set of degrees cannot work, in words that a user can act on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import lcm, prod
+from typing import Any
 
 from orchestrator.config.schema import StrategyConfig
+from orchestrator.planner.hardware import Node
 from orchestrator.planner.placement import capacity
-from orchestrator.planner.shape import Node, Workload
+from orchestrator.planner.shape import Workload
 from strategies import UserError
 from strategies.layout import Feature
 
@@ -20,6 +22,18 @@ Degrees = dict[str, int]
 def pin(strategy: StrategyConfig, kind: str) -> int | None:
     value = getattr(strategy, kind)
     return None if value == "auto" else value
+
+
+def asked(strategy: StrategyConfig) -> tuple[str, ...]:
+    """The kinds that are to have a degree of at least 2."""
+    kinds: tuple[str, ...] = () if strategy.uses == "auto" else strategy.uses
+    return (*kinds, "tp") if strategy.sequence_parallel is True and "tp" not in kinds else kinds
+
+
+def is_all_pinned(strategy: StrategyConfig) -> bool:
+    """Whether the user has left the planner no choice of replicas, stages and TP ranks."""
+    free = ("dp", "pp", "tp") if strategy.uses == "auto" else set(asked(strategy)) & set(AXES)
+    return all(pin(strategy, kind) for kind in free)
 
 
 def least_degrees(strategy: StrategyConfig) -> Degrees:
@@ -78,7 +92,7 @@ def against_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) ->
             f"and the model has {len(model.layers)}. Lower it."
         )
     for heads, kv_heads in sorted(model.heads):
-        works = [n for n in range(1, heads + 1) if _splits_heads(n, heads, kv_heads)]
+        works = [n for n in range(1, heads + 1) if splits_heads(n, heads, kv_heads)]
         if tp not in works:
             return (
                 f"strategy.tp={tp} cannot split {heads} attention heads with {kv_heads} KV heads. "
@@ -95,7 +109,7 @@ def against_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) ->
     """This may run checks on the model, so ask it only about degrees that are wanted."""
     if problem := against_shape(degrees, work, strategy):
         return problem
-    for feature, setting in _features(degrees, work, strategy):
+    for feature, setting in features(vars(strategy) | degrees, work):
         if reason := work.refusal(feature):
             return (
                 f"strategy.{setting} is refused for this model, as it would not give the numbers "
@@ -104,21 +118,22 @@ def against_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) ->
     return None
 
 
-def _features(
-    degrees: Degrees, work: Workload, strategy: StrategyConfig
-) -> Iterator[tuple[Feature, str]]:
-    if (pin(strategy, "micro_batch") or 1) > 1:
-        yield "batching", f"micro_batch={strategy.micro_batch}"
-    if strategy.recompute in ("selective", "full"):
-        yield strategy.recompute, f"recompute={strategy.recompute}"
+def features(fields: Mapping[str, Any], work: Workload) -> Iterator[tuple[Feature, str]]:
+    """What these fields of a layout, or these pins, rely on. Each comes with its setting."""
     for kind in ("pp", "tp", "cp", "ep"):
-        if degrees[kind] > 1:
-            yield kind, f"{kind}={degrees[kind]}"
-    if any(kv_heads < degrees["tp"] for _, kv_heads in work.model.heads):
-        yield "kv_copies", f"tp={degrees['tp']}, with more ranks than KV heads,"
-    if strategy.sequence_parallel is True:
+        if fields[kind] > 1:
+            yield kind, f"{kind}={fields[kind]}"
+    if any(kv_heads < fields["tp"] for _, kv_heads in work.model.heads):
+        yield "kv_copies", f"tp={fields['tp']}, with more ranks than KV heads,"
+    if fields["sequence_parallel"] is True:
         yield "sequence_parallel", "sequence_parallel=true"
+    if fields["micro_batch"] not in ("auto", 1):
+        yield "batching", f"micro_batch={fields['micro_batch']}"
+    if fields["recompute"] in ("selective", "full"):
+        yield fields["recompute"], f"recompute={fields['recompute']}"
+    if fields["pp_schedule"] == "zero_bubble":
+        yield "zero_bubble", "pp_schedule=zero_bubble"
 
 
-def _splits_heads(tp: int, heads: int, kv_heads: int) -> bool:
+def splits_heads(tp: int, heads: int, kv_heads: int) -> bool:
     return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)

@@ -1,12 +1,38 @@
-"""What the planner knows of the model and of the cluster."""
+"""What the planner knows of the model, and of the work that it is to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
 
 from strategies.layout import Feature
 
 
-@dataclass(frozen=True)
+class Activations(NamedTuple):
+    """The bytes that a forward pass keeps for each token. The first five are for each layer."""
+
+    between: float
+    """Outside the blocks that TP splits. Only sequence parallelism shares these out."""
+    entering: float
+    """In the blocks, yet whole on every TP rank: their inputs, above all."""
+    inside: float
+    mask: float
+    """For each other token of the sequence. Every rank has all of it."""
+    scores: float
+    """For each other token too, where attention is not fused."""
+    ends: float
+    """Before and after the layers."""
+    logit: float = 0.0
+    """For each logit, before the loss: a soft cap keeps one."""
+
+    @classmethod
+    def typical(cls, width: int, columns: float, number: int) -> "Activations":
+        """Those of a Llama. `number` is the bytes of a number in the arithmetic."""
+        norm, inside = width * (4 + number), 2 * columns * number
+        return cls(2 * norm, 2 * width * number, inside, 0, 0, norm + width * number)
+
+
+@dataclass(frozen=True, eq=False)
 class ModelShape:
     parameters: int
     layers: tuple[int, ...]
@@ -15,24 +41,38 @@ class ModelShape:
     vocabulary: int
     heads: frozenset[tuple[int, int]]
     """The query heads and KV heads of each kind of attention block."""
+    head_width: int
+    columns: float
+    """The outputs, for one token, of the projections that open an average layer's blocks."""
+    tied: bool = False
     experts: int = 0
     """In a layer."""
+    top_k: int = 0
+    """The experts that a token goes through."""
     in_experts: int = 0
     """Parameters, in all layers."""
     active: tuple[int, ...] | None = None
     """With experts: the parameters of each layer that one token goes through."""
+    traced: Mapping[int, Activations] | None = None
+    """By the bytes of a number."""
 
+    @property
+    def outside(self) -> int:
+        """The parameters that are in no layer."""
+        return self.parameters - sum(self.layers)
 
-@dataclass(frozen=True)
-class Node:
-    id: str
-    """Ray's. Several nodes may share a host."""
-    host: str
-    gpus: int
-    """Those that are free for this run."""
-    virtual: bool = True
-    gpu_memory: int | None = None
-    bf16: bool = True
+    @property
+    def attention_width(self) -> int:
+        return self.head_width * max((heads for heads, _ in self.heads), default=0)
+
+    @property
+    def kv_heads(self) -> int:
+        return min((kv_heads for _, kv_heads in self.heads), default=0)
+
+    def activations(self, number: int) -> Activations:
+        if self.traced:
+            return self.traced[number]
+        return Activations.typical(self.width, self.columns, number)
 
 
 @dataclass(frozen=True)
@@ -42,3 +82,10 @@ class Workload:
     seq_len: int
     refusal: Callable[[Feature], str | None] = lambda _: None
     """Why a feature is not exact on this model, if it is not."""
+    precision: str = "auto"
+    disk: float = inf
+    """The bytes that are free for offload."""
+
+    def number(self, *, virtual: bool) -> int:
+        """The bytes of a number in the arithmetic."""
+        return 4 if self.precision == "fp32" or (virtual and self.precision == "auto") else 2

@@ -16,10 +16,6 @@ SECONDS_BETWEEN_LINES = 5
 PLACEMENT_LINES = 16
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Ctrl-C ends `tee` too, and the run still has to save. rich's own answer is to exit."""
@@ -28,9 +24,11 @@ class _Console(Console):
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
         # No markup: paths and messages hold users' text.
-        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(
+            markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet
+        )
         self._bar: Progress | None = None
         self._recent: deque[float] = deque(maxlen=20)
         self._last_line = -float("inf")
@@ -41,7 +39,9 @@ class Display:
     def plan(self, title: str, reason: str, stages: Sequence[str], workers: list[Any]) -> None:
         """A line for each TP group, under the name of its node."""
         lines = []
-        for (node, host), here in groupby(workers, key=lambda w: (w["node"], w["host"])):
+        first_rank = {worker["node"]: worker["rank"] for worker in reversed(workers)}
+        by_node = sorted(workers, key=lambda worker: first_rank[worker["node"]])
+        for (node, host), here in groupby(by_node, key=lambda w: (w["node"], w["host"])):
             lines.append(f"node {node[:8]} on {host}")
             for (dp, pp, cp), group in groupby(here, key=lambda w: (w["dp"], w["pp"], w["cp"])):
                 ranks = [worker["rank"] for worker in group]

@@ -1,10 +1,12 @@
 """Whole runs on a cluster that was there before them: a head without GPUs, and nodes of 2 and 1."""
 
 import os
+import re
 import signal
 
 import pytest
 
+from orchestrator import load_config
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import curve, driver, events
 from tests.support.reference import assert_same_curve
@@ -20,9 +22,9 @@ def cluster():
 
 @pytest.fixture
 def start(cluster, tmp_path):
-    def start(*overrides, name="run"):
+    def start(*overrides, name="run", command="train"):
         env = cluster.environment | {"RAY_ADDRESS": cluster.address}
-        return driver(tmp_path / name, *overrides, env=env)
+        return driver(tmp_path / name, *overrides, env=env, command=command)
 
     return start
 
@@ -56,13 +58,15 @@ def test_signals_save_and_stop_and_a_second_run_waits_its_turn(start, tmp_path):
         assert f"Resume: python -m orchestrator run.dir={run.folder.name}" in run.output
 
 
-def test_passing_the_cap_of_a_virtual_gpu_fails_at_once_with_one_message(start):
-    with start("model=tiny_moe", "strategy=ep", "cluster.gpu_memory_gib=0.01") as run:
-        run.ends_with(1)
-    assert events(run.folder, "plan")[0]["layout"]["ep"] == 2
-    assert run.output.count("out of memory") == 1
-    assert [event["cause"] for event in events(run.folder, "failure")] == ["out_of_memory"]
-    assert events(run.folder, "finish")[-1]["status"] == "failed"
+def test_autotune_measures_the_links_and_times_the_best_layouts(start, tmp_path):
+    with start(
+        "strategy=dp_pp", "autotune.layouts=2", "autotune.steps=2", command="autotune"
+    ) as run:
+        run.ends_with(0)
+    times = [float(n) for n in re.findall(r"^ +([\d.]+) s ", run.output, re.MULTILINE)]
+    assert len(times) == 2 and times == sorted(times) and "(measured)" in run.output
+    load_config(run.output.split("Winner")[1].split())
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_dead_node_leads_to_a_new_plan_on_what_is_left(start, cluster, undisturbed):

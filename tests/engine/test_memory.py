@@ -2,14 +2,20 @@
 
 import resource
 import signal
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 
+from orchestrator.control.workload import workload
 from orchestrator.engine.live_bytes import LiveBytes
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.planner.estimate import Estimate
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.placement import pools
+from orchestrator.planner.stages import balance
 from strategies import UserError
 from strategies.offload import store_for
 from tests.support.ranks import on_ranks
@@ -61,14 +67,21 @@ def _peak(grid, job):
 
 
 def peaks(run, *layouts):
-    return [on_ranks(how, _peak, run.job, cpu=True)[0] for how in layouts]
+    """Each is also held against the planner's estimate."""
+    work, found = workload(run.job, run.model), []
+    for how in layouts:
+        how = replace(how, stages=balance(work.model, len(how.stages)))
+        found.append(on_ranks(how, _peak, run.job, cpu=True)[0])
+        estimate = Estimate(work, how, pools([Node("", "", how.gpus)])[0], how.gpus)
+        assert 0.97 <= estimate.memory["peak"] / 2**30 / found[-1] <= 1.1, how
+    return found
 
 
 def test_each_zero_stage_and_offload_saves_memory_under_pp_and_tp(tmp_path):
-    model = save_model(tmp_path / "m", hidden_size=64, intermediate_size=256, num_hidden_layers=16)
+    model = save_model(tmp_path / "m", hidden_size=64, intermediate_size=256, num_hidden_layers=12)
     settings = {"train.global_batch": 4, "cluster.gpu_memory_gib": 1}
     run = Run.create(tmp_path, model, random_rows([2] * 4), settings)
-    common = {"layers": 16, "dp": 2, "micro_batch": 1}
+    common = {"layers": 12, "dp": 2, "micro_batch": 1}
     stages = [layout(**common, pp=2, zero=zero) for zero in range(4)]
     found = peaks(run, *stages, layout(**common, pp=2, zero=3, offload="cpu"))
     assert all(less < 0.95 * more for more, less in pairwise(found)), found

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.control.prepare import workload
 from orchestrator.planner.choose import choose
-from orchestrator.planner.shape import Node
+from orchestrator.planner.hardware import Node
 from strategies import UserError, tensor
 from strategies.check import LAYOUTS, Support
 from strategies.skeleton import skeleton

@@ -74,12 +74,20 @@ class Driver:
 
 
 @contextmanager
-def driver(folder, *overrides, env=None, prefix=()):
+def driver(folder, *overrides, env=None, prefix=(), command="train"):
     log = folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")
-    command = [*prefix, sys.executable, "-m", "orchestrator", f"run.dir={folder}", *overrides]
+    words = [
+        *prefix,
+        sys.executable,
+        "-m",
+        "orchestrator",
+        command,
+        f"run.dir={folder}",
+        *overrides,
+    ]
     with log.open("w") as output:
         process = subprocess.Popen(
-            command,
+            words,
             env={k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {}),
             cwd=folder.parent,
             stdout=output,

@@ -1,0 +1,198 @@
+"""The planner's peak memory beside the engine's: `python -m benchmarks.planner_memory`.
+
+Small models run on real processes. Of the large ones a rank runs alone, on tensors without data
+and a process group that sends nothing. Either way the figure is the count of live tensors' bytes.
+"""
+
+import argparse
+import random
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
+
+from benchmarks.harness import print_table
+from orchestrator import load_config
+from orchestrator.control.workload import workload
+from orchestrator.data.sequences import Sequences
+from orchestrator.engine import trainer
+from orchestrator.engine.batches import micro_batches
+from orchestrator.engine.job import Job
+from orchestrator.planner.estimate import Estimate
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.placement import pools
+from orchestrator.planner.stages import balance
+from strategies import Layout
+from strategies.grid import Grid
+from strategies.offload import Store
+from tests.support.ranks import on_ranks
+from tests.support.runs import Run, layout
+
+SMALL = {
+    "vocab_size": 2048,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": None,
+    "max_position_embeddings": 512,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "Llama": SMALL | {"model_type": "llama"},
+    "wide Llama, tied": SMALL
+    | {"model_type": "llama", "hidden_size": 384, "intermediate_size": 1024}
+    | {"vocab_size": 8192, "num_hidden_layers": 6, "tie_word_embeddings": True},
+    "Qwen3": SMALL | {"model_type": "qwen3", "head_dim": 64},
+    "Gemma 2": SMALL | {"model_type": "gemma2", "head_dim": 32},
+    "GPT-2": SMALL | {"model_type": "gpt2", "num_key_value_heads": 4, "attn_pdrop": 0},
+    "Mixtral": SMALL | {"model_type": "mixtral", "num_local_experts": 4, "num_hidden_layers": 4},
+}
+SP, Z3 = {"sequence_parallel": True}, {"zero": 3}
+
+
+class Case(NamedTuple):
+    model: str
+    rows: int
+    seq_len: int
+    fields: dict[str, Any]
+    precision: str = "fp32"
+    packed: bool = False
+
+
+REAL = [
+    Case("Llama", 2, 256, {}),
+    Case("Llama", 4, 256, {"dp": 2, "micro_batch": 1}),
+    Case("Llama", 2, 256, {"micro_batch": 1}, packed=True),
+    Case("Llama", 4, 128, {"dp": 2, "zero": 1, "micro_batch": 1}, "bf16"),
+    Case("Llama", 2, 256, {"tp": 2}),
+    Case("Llama", 2, 256, {"tp": 4} | SP),
+    Case("Llama", 2, 256, {"cp": 2, "zero": 1}, packed=True),
+    Case("Llama", 4, 256, {"recompute": "selective"}),
+    Case("Llama", 4, 256, {"recompute": "full", "micro_batch": 4}),
+    Case("Llama", 6, 256, {"pp": 4, "micro_batch": 1}),
+    Case("Llama", 4, 256, {"pp": 2, "pp_schedule": "gpipe", "micro_batch": 1}),
+    Case("Llama", 6, 256, {"pp": 2, "pp_schedule": "interleaved", "micro_batch": 1}),
+    Case("Llama", 6, 256, {"pp": 3, "pp_schedule": "zero_bubble", "micro_batch": 1}),
+    Case("Llama", 8, 256, {"dp": 2, "pp": 2, "tp": 2, "zero": 1, "micro_batch": 1} | SP),
+    Case("wide Llama, tied", 2, 16, {}),
+    Case("wide Llama, tied", 4, 16, {"dp": 2, "zero": 1, "micro_batch": 1}),
+    Case("wide Llama, tied", 4, 16, {"dp": 2, "zero": 2, "micro_batch": 1}, "bf16"),
+    Case("wide Llama, tied", 4, 16, {"dp": 4, "micro_batch": 1} | Z3),
+    Case("wide Llama, tied", 8, 16, {"dp": 4, "shard": 2, "micro_batch": 1} | Z3),
+    Case("wide Llama, tied", 2, 64, {"offload": "cpu", "micro_batch": 1} | Z3),
+    Case("wide Llama, tied", 4, 32, {"dp": 2, "zero": 1, "offload": "cpu", "micro_batch": 1}),
+    Case("wide Llama, tied", 4, 32, {"pp": 2, "micro_batch": 1}),
+    Case("Qwen3", 4, 256, {"dp": 2, "tp": 2} | Z3),
+    Case("Gemma 2", 2, 256, {"micro_batch": 1}),
+    Case("GPT-2", 2, 256, {"tp": 2}),
+    Case("Mixtral", 2, 256, {}),
+    Case("Mixtral", 4, 256, {"dp": 2, "ep": 2, "zero": 1, "micro_batch": 1}),
+]
+# With no numbers to look at, `transformers` makes a mask, as it does for packed documents.
+ONE = {"micro_batch": 1}
+FAKE = [
+    Case("llama3_8b", 16, 8192, {"dp": 8, "recompute": "selective"} | Z3 | ONE, "bf16", True),
+    Case("llama3_8b", 16, 4096, {"dp": 8, "tp": 2, "zero": 1} | SP | ONE, "bf16", True),
+    Case("llama3_8b", 1, 2048, {"offload": "cpu", "recompute": "full"} | Z3 | ONE, "bf16", True),
+    Case("llama3_70b", 12, 4096, {"dp": 2, "pp": 4, "tp": 8, "zero": 1} | SP | ONE, "bf16", True),
+    Case("llama3_70b", 128, 4096, {"dp": 64, "recompute": "full"} | Z3 | ONE, "bf16", True),
+]
+
+
+def prepared(case: Case, folder: Path) -> tuple[Job, Estimate]:
+    fields = MODELS.get(case.model) or load_config([f"model={case.model}"]).model.architecture
+    AutoConfig.for_model(**fields or {}).save_pretrained(folder / "config")
+    each = 2 if case.packed else 1
+    rows = [
+        {"input_ids": random.choices(range(259), k=case.seq_len // each)}
+        for _ in range(case.rows * each)
+    ]
+    settings: dict[str, Any] = {"train.global_batch": case.rows, "data.seq_len": case.seq_len}
+    settings |= {"cluster.gpu_memory_gib": 1000, "data.pack": case.packed}
+    settings |= {"train.precision": case.precision}
+    run = Run.create(folder / "run", folder / "config", rows, settings)
+    work, how = workload(run.job, run.model), layout(**case.fields)
+    chunks = 2 if how.pp_schedule == "interleaved" else 1
+    how = replace(how, stages=balance(work.model, how.pp * chunks))
+    return run.job, Estimate(work, how, pools([Node("", "", how.gpus)])[0], how.gpus)
+
+
+def _real_peak(grid: Grid, job: Job) -> float:
+    one = trainer.Trainer(job, grid)
+    one.restore(None)
+    return max(one.step(trainer.Requests())[0]["peak_memory_gib"] for _ in range(2)) * 2**30
+
+
+def real_peak(job: Job, how: Layout) -> float:
+    return on_ranks(how, _real_peak, job, cpu=True)[0]
+
+
+def fake_peak(job: Job, how: Layout) -> float:
+    """Of the fullest stage."""
+    peaks = []
+    for rank in range(0, how.gpus, how.gpus // how.pp):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=how.gpus)
+        grid = Grid.form(how, torch.device("cpu"))
+        peaks.append(_fake_peak(grid, job))
+        dist.destroy_process_group()
+    return max(peaks)
+
+
+def _fake_peak(grid: Grid, job: Job) -> float:
+    """A step up to its update, which takes no memory. The loss is never read."""
+    rows = Sequences(job.tokens).batch(1, job.config.train.global_batch, 0)
+    batches = micro_batches(rows, grid, job.seq_len, "")
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    compose = trainer.compose
+
+    def with_fake_store(config: Any, grid: Grid, dtype: Any, store: Store, frozen: Any) -> Any:
+        allocate = store.allocate
+
+        def allocate_fake(*args: Any, **kwargs: Any) -> torch.Tensor:
+            with fake:
+                return allocate(*args, **kwargs)
+
+        vars(store)["allocate"] = allocate_fake
+        return compose(config, grid, dtype, store, frozen)
+
+    with patch.object(trainer, "compose", with_fake_store):
+        one = trainer.Trainer(job, grid)
+    with fake, one.meter.counting():
+        one._forward_and_backward(batches, 1.0, 1.0)
+        one._finish_gradients()
+    return one.meter.take_peak()
+
+
+def compare(cases: list[Case], measure: Any) -> Iterator[list[str]]:
+    for case in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            job, estimate = prepared(case, Path(folder))
+            found, predicted = measure(job, estimate.layout), estimate.memory["peak"]
+        work = f"{case.rows} × {case.seq_len:,}, {case.precision}{', packed' * case.packed}"
+        sizes = (f"{size / 2**20:,.1f}" for size in (found, predicted))
+        how = f"{estimate.layout}; micro-batch {estimate.layout.micro_batch}"
+        yield [case.model, work, how, *sizes, f"{predicted / found:.3f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["real", "fake"])
+    only = parser.parse_args().only
+    header = ["Model", "Step", "Layout", "Engine, MiB", "Predicted, MiB", "Ratio"]
+    if only != "fake":
+        print_table("On real processes", header, compare(REAL, real_peak))
+    if only != "real":
+        print_table("One rank, on fake tensors", header, compare(FAKE, fake_peak))
+
+
+if __name__ == "__main__":
+    main()

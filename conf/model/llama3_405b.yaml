@@ -1,0 +1,14 @@
+# The shape of Llama 3.1 405B, with random weights.
+name: llama3_405b
+architecture:
+  model_type: llama
+  vocab_size: 128256
+  hidden_size: 16384
+  intermediate_size: 53248
+  num_hidden_layers: 126
+  num_attention_heads: 128
+  num_key_value_heads: 8
+  max_position_embeddings: 8192
+  rms_norm_eps: 1.0e-5
+  rope_parameters: {rope_type: default, rope_theta: 500000.0}
+  tie_word_embeddings: false

@@ -1,0 +1,15 @@
+# The shape of Mixtral 8x7B, with random weights: 8 experts, of which a token takes 2.
+name: mixtral_8x7b
+architecture:
+  model_type: mixtral
+  vocab_size: 32000
+  hidden_size: 4096
+  intermediate_size: 14336
+  num_hidden_layers: 32
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  num_local_experts: 8
+  num_experts_per_tok: 2
+  router_aux_loss_coef: 0.02
+  max_position_embeddings: 32768
+  tie_word_embeddings: false

@@ -1,0 +1,88 @@
+"""`autotune`: timing the planner's best few layouts on the real cluster."""
+
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster.connect import address_of, connect, embedded_nodes
+from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.survey import Survey
+from orchestrator.cluster.team import NotPlaced, Team, TeamFailed
+from orchestrator.config.schema import Config
+from orchestrator.config.values import changed
+from orchestrator.control import policy
+from orchestrator.data import files
+from orchestrator.engine.job import Job
+from orchestrator.planner.choose import choose
+from orchestrator.planner.estimate import Estimate
+from orchestrator.planner.plan import overrides
+from orchestrator.record.display import Display
+from orchestrator.record.folder import RunFolder
+from orchestrator.record.result import RunFailed
+from strategies import Layout, UserError
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    predicted_seconds: float
+    step_seconds: float | None = None
+    """None if it failed."""
+    peak_memory_gib: float | None = None
+    failure: str | None = None
+
+    @property
+    def overrides(self) -> list[str]:
+        return overrides(self.layout)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"layout": self.layout.to_dict(), "overrides": self.overrides}
+
+
+def autotune(config: Config, display: Display) -> list[Trial]:
+    """The fastest first. Its files go in a folder of their own, which is removed again."""
+    config = changed(config, {"checkpoint.dir": None})
+    files.look_over(config.data)
+    embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
+    scratch = Path(config.run.dir or "runs", f".autotune-{uuid.uuid4().hex[:8]}")
+    with RunFolder.open(str(scratch)) as folder:
+        # These import torch, which takes seconds.
+        from orchestrator.control.prepare import prepare, shared_paths
+        from orchestrator.control.workload import workload
+        from orchestrator.engine.model import find_model
+
+        model = find_model(config.model)
+        job = prepare(config, model, folder)
+        work = workload(job, model)
+        if embedded:  # refused now, if it is to be
+            choose(work, embedded, config.strategy)
+        with connect(config.cluster):
+            nodes = Inventory(config, shared_paths(job), Survey().measured).take()
+            display.say(
+                "\n".join(dict.fromkeys(f"{n.gpus} × {n.gpu}: {n.links}" for n in nodes)), "Nodes"
+            )
+            plan = choose(work, nodes, config.strategy, config.autotune.layouts - 1)
+            trials = [_try(job, one, display) for one in (plan.estimate, *plan.runners_up)]
+    if all(trial.failure for trial in trials):
+        raise RunFailed(f"No layout could be timed. The first failed so: {trials[0].failure}")
+    return sorted(trials, key=lambda trial: trial.step_seconds or float("inf"))
+
+
+def _try(job: Job, estimate: Estimate, display: Display) -> Trial:
+    from orchestrator.engine.probe import time_steps
+
+    layout = estimate.layout
+    display.say(f"{layout}, micro-batch {layout.micro_batch}", "Timing")
+    job = replace(job, config=policy.with_precision(job.config, estimate.nodes))
+    trial = Trial(layout, estimate.step_seconds)
+    try:
+        with Team(layout, estimate.nodes) as team:
+            seconds, peak = team.call(time_steps, job, job.config.autotune.steps)
+    except NotPlaced as error:
+        return replace(trial, failure=str(error))
+    except TeamFailed as error:
+        if error.failure.cause == "bad_request":
+            raise UserError(error.failure.detail) from None
+        return replace(trial, failure=error.failure.detail)
+    return replace(trial, step_seconds=seconds, peak_memory_gib=peak)

@@ -1,0 +1,72 @@
+"""`plan`: what a run would do, found with no worker, no weights and no tokens."""
+
+import math
+from dataclasses import replace
+
+from orchestrator.config.schema import ClusterConfig, Config
+from orchestrator.config.values import changed
+from orchestrator.data import files
+from orchestrator.planner import rules
+from orchestrator.planner.choose import NothingFits, choose
+from orchestrator.planner.hardware import Node, as_measured, as_told, described_nodes
+from orchestrator.planner.plan import Plan
+
+RUNNERS_UP = 3
+BYTES_PER_TOKEN = 4
+"""Of English text, roughly, under a model's own tokenizer."""
+
+
+def plan(config: Config) -> Plan:
+    config = changed(config, {})  # a Config that was made by hand is checked too
+    files.look_over(config.data)
+    rules.least_degrees(config.strategy)
+    described = [] if config.cluster.address else described_nodes(config.cluster)
+
+    # These import torch, which takes seconds.
+    from orchestrator.control.prepare import sequence_length
+    from orchestrator.control.workload import preview
+    from orchestrator.engine.model import find_config
+
+    model = find_config(config.model)
+    config = changed(config, {"data.seq_len": sequence_length(config, model)})
+    work, checked = preview(config, model)
+    nodes = described or _nodes_at_hand(config)
+    try:
+        found = choose(work, nodes, config.strategy, RUNNERS_UP)
+    except NothingFits as error:
+        if not rules.is_all_pinned(config.strategy):
+            raise
+        found = error.nearest
+    unchecked = "" if checked else " No split of this family could be checked."
+    return replace(found, steps=_steps(config), reason=found.reason + unchecked)
+
+
+def _nodes_at_hand(config: Config) -> list[Node]:
+    from orchestrator.cluster.connect import address_of, connect, embedded_nodes
+    from orchestrator.cluster.inventory import Inventory
+    from orchestrator.cluster.survey import Survey
+
+    if not address_of(config.cluster):
+        return _with_local_gpus_measured(embedded_nodes(config.cluster), config.cluster)
+    with connect(config.cluster):
+        return Inventory(config, (), Survey().measured).take()
+
+
+def _with_local_gpus_measured(nodes: list[Node], config: ClusterConfig) -> list[Node]:
+    import torch
+
+    from orchestrator.engine.probe import measure_gpu
+
+    if all(node.known for node in nodes) or not torch.cuda.is_available():
+        return nodes
+    found = measure_gpu(torch.device("cuda"))
+    return [as_told(as_measured(node, found), config) for node in nodes]
+
+
+def _steps(config: Config) -> int | None:
+    """Without `train.steps`, from the size of the files."""
+    if config.train.steps or not config.data.path or not config.data.pack:
+        return config.train.steps
+    size = sum(path.stat().st_size for path in files.paths_of(config.data))
+    tokens = (config.train.epochs or 1) * size / (BYTES_PER_TOKEN if config.model.path else 1)
+    return math.ceil(tokens / (config.train.global_batch * int(config.data.seq_len)))

@@ -1,0 +1,77 @@
+"""What the planner is told of a run. A model, a packing or a pin that is not exact is refused."""
+
+import shutil
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.data.sequences import Sequences
+from orchestrator.engine.job import Job
+from orchestrator.engine.model import Model
+from orchestrator.engine.shape import shape_of
+from orchestrator.planner import rules
+from orchestrator.planner.shape import ModelShape, Workload
+from strategies import UserError
+from strategies.check import Support
+from strategies.shrink import shallow
+
+PREVIEW_LAYERS = 8
+_PREVIEWS: dict[str, tuple[Support, ModelShape]] = {}
+
+
+def preview(config: Config, model: Any) -> tuple[Workload, bool]:
+    """For `plan`, which checks only the model's first layers. Also: could they be checked?"""
+    masked = config.data.pack or _is_windowed(config, model)
+    key = f"{masked} {model.to_json_string(use_diff=False)}"
+    if key not in _PREVIEWS:  # so that many plans for one model take a moment each
+        support = Support(shallow(model, PREVIEW_LAYERS))
+        _PREVIEWS[key] = (
+            support if support.reference else Support(model),
+            shape_of(model, masked=masked),
+        )
+    support, shape = _PREVIEWS[key]
+    return _checked(config, model, support, shape), bool(support.reference)
+
+
+def workload(job: Job, model: Model) -> Workload:
+    config, packed = job.config, Sequences(job.tokens).is_packed
+    shape = shape_of(model.config, masked=packed or _is_windowed(config, model.config))
+    work = _checked(config, model.config, model.support, shape)
+    if packed and (reason := model.support.refusal("packing")):
+        raise UserError(
+            f"{config.model.path or config.model.name} cannot be shown to keep packed documents "
+            f"apart: {reason}. Set data.pack=false."
+        )
+    return work
+
+
+def _is_windowed(config: Config, model: Any) -> bool:
+    window = getattr(model.get_text_config(), "sliding_window", None) or 0
+    return 0 < window <= int(config.data.seq_len)
+
+
+def _checked(config: Config, model: Any, support: Support, shape: ModelShape) -> Workload:
+    name, text = config.model.path or config.model.name, model.get_text_config()
+    for field in ("layerdrop", "decoder_layerdrop"):
+        if getattr(text, field, 0):
+            raise UserError(
+                f"{name} skips layers at random, so ranks would not run the same ones. "
+                f"Set {field} to 0 in its config.json."
+            )
+    if support.reference and (reason := support.refusal("training")):
+        raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
+    seq_len, train = int(config.data.seq_len), config.train
+    work = Workload(
+        shape, train.global_batch, seq_len, support.refusal, train.precision, _free_disk(config)
+    )
+    if problem := rules.against_model(rules.least_degrees(config.strategy), work, config.strategy):
+        raise UserError(problem)
+    return work
+
+
+def _free_disk(config: Config) -> float:
+    """The driver sees the run's folder. It cannot see each node's `strategy.offload_dir`."""
+    if config.strategy.offload_dir or not config.run.dir or not Path(config.run.dir).exists():
+        return inf
+    return shutil.disk_usage(config.run.dir).free

@@ -1,0 +1,49 @@
+"""The constants of the speed model. `python -m benchmarks.fit` prints the fitted ones."""
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    matmul_share: float = 0.989
+    """Of the maker's peak, that a large product of matrices reaches while it computes."""
+    matmul_flops_per_byte: float = 551.0
+    """How much of a product's arithmetic one byte from memory feeds."""
+    attention_flops_per_byte: float = 64.0
+    """The same for fused attention, whose softmax does not run on tensor cores."""
+    width_passes: float = 96.6
+    """How often a layer reads or writes a token's activation, outside its products."""
+    logit_bytes: float = 48.9
+    """That the loss reads and writes for each logit."""
+    recompute_share: float = 0.2
+    """What full recompute adds to a layer's products. It stops short of the last one."""
+    launch_seconds: float = 0.00438
+    """That the host takes to issue a layer's two passes. The GPU can be no faster."""
+    collective_launch_seconds: float = 3.83e-05
+    """That it takes to issue each collective in a layer."""
+    link_share: float = 0.806
+    """Of a link's peak, that a large message reaches."""
+    congestion: float = 0.174
+    """A collective over n nodes gets the network's speed divided by n to this power."""
+    hop_seconds: float = 9.82e-06
+    """A message's latency between two GPUs."""
+    node_seconds: float = 9.93e-05
+    """What crossing to another node adds to it."""
+    overlap: float = 0.838
+    """The share of ZeRO's traffic that can hide behind arithmetic, where there is enough."""
+    handover_seconds: float = 0.00116
+    """That a stage loses at each micro-batch by waiting for its neighbours."""
+    lockstep_seconds: float = 0.00181
+    """That each TP rank adds to the issue of a layer, in a pipeline that crosses nodes."""
+    card_scaling: float = 0.477
+    """A collective that has n network cards on a node gets n to this power times one's speed."""
+
+    # Assumed: no measurement bears on these.
+    pcie_sharing: float = 0.5
+    """GPUs without NVLink go through switches and the host, and get this share of their slots."""
+    host_bytes_per_second: float = 8e9
+    """That one rank moves through host memory, in an offloaded update."""
+    disk_bytes_per_second: float = 2e9
+    """Of one node."""
+
+
+FITTED = Constants()

@@ -1,0 +1,224 @@
+"""How long a step takes: arithmetic, memory traffic, collectives, the bubble and offload."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.planner.constants import FITTED, Constants
+from orchestrator.planner.layouts import Array, Layouts
+from orchestrator.planner.links import Links
+from orchestrator.planner.placement import Floor
+
+ADAM_BYTES = 32
+"""Read and written for each parameter, by the norm and the update."""
+GLOO_SECONDS = 1e-3
+"""That a collective takes between virtual GPUs, however small it is."""
+FORWARD = 1 / 3
+"""Its share of a layer's two passes."""
+
+
+class Time(NamedTuple):
+    """Seconds of a step, on the slowest rank. Traffic counts where arithmetic does not hide it."""
+
+    arithmetic: Array
+    layer_traffic: Array
+    """Of TP, CP and EP."""
+    pipeline: Array
+    """The bubble, and the handovers between stages."""
+    replica_traffic: Array
+    """Of DP and ZeRO."""
+    update: Array
+    offload: Array
+
+    @property
+    def total(self) -> Array:
+        passes = self.arithmetic + self.layer_traffic + self.pipeline
+        return passes + (self.update + self.offload) + self.replica_traffic
+
+
+class Speed:
+    """Times are for one micro-batch of average size, unless they say otherwise."""
+
+    def __init__(self, layouts: Layouts, floor: Floor, k: Constants = FITTED) -> None:
+        self.c, self.k, self._floor, self.speeds = layouts, k, floor, floor.speeds
+        self.model = layouts.work.model
+        self.number = layouts.work.number(virtual=floor.virtual)
+        self.links = Links(layouts, floor.speeds, k)
+        self.tokens = layouts.rows / layouts.micro_batches * layouts.work.seq_len / layouts.cp
+
+    def step(self) -> Time:
+        c, slowest = self.c, self._slowest_stage
+        m, zero_bubble = c.micro_batches, c.pp_schedule == "zero_bubble"
+        whole, handover = self._all_stages, self._handover
+        # The slowest stage is always at work, but for one micro-batch's way through the others.
+        # A finer schedule fills much of that, though no micro-batch can outrun its own passes.
+        filled = np.where(zero_bubble, 1 + 2 * self._in_projections, c.chunks)
+        busy = m * (slowest + handover)
+        passes = busy + np.maximum(whole - slowest - handover, 0) / filled
+        passes = np.maximum(passes, whole * (1 - FORWARD * zero_bubble) + (m - 1) * slowest / 3)
+
+        traffic = m * slowest * (self._layer_traffic / self.layer)
+        return Time(
+            arithmetic=m * slowest - traffic,
+            layer_traffic=traffic,
+            pipeline=passes - m * slowest,
+            replica_traffic=self._replica_traffic(slowest) + self._tied_embeddings(),
+            update=c.sharded.max(0) * ADAM_BYTES / self.speeds.memory * (c.offload == "none"),
+            offload=self._offload(),
+        )
+
+    def least(self) -> Array:
+        """A time that no micro-batch, recompute, later ZeRO stage or finer schedule can beat.
+
+        The layouts have micro-batches of one row, which make the least bubble. All rows at once
+        make the least of everything else.
+        """
+        c = self.c
+        at_once = Speed(replace(c, micro_batch=c.rows), self._floor, self.k)
+        busy = at_once._slowest_stage + at_once._handover
+        bubble = (self._all_stages - self._slowest_stage - self._handover) / 3
+        return busy + bubble + at_once._replica_traffic(at_once._slowest_stage)
+
+    @cached_property
+    def _handover(self) -> Array:
+        """Of a rank, in both passes."""
+        c = self.c
+        sends = 2 * self.links.pp.send(self._activation / c.tp_slices)
+        return (sends + self.k.handover_seconds * (c.pp > 1)) * c.chunks
+
+    @cached_property
+    def _all_stages(self) -> Array:
+        return len(self.model.layers) * self.layer + self.head + self.c.pp * self._handover
+
+    @cached_property
+    def _slowest_stage(self) -> Array:
+        share = self.c.share
+        return (share.layers * self.layer + share.has_head * self.head).max(0)
+
+    @cached_property
+    def layer(self) -> Array:
+        """Both passes through an average layer. The host issues work while the GPU does it."""
+        c, k = self.c, self.k
+        third_pass = (c.pp_schedule == "zero_bubble") & (c.pp > 1)
+        issuing = k.launch_seconds + 2 * self._collectives * k.collective_launch_seconds
+        issuing = issuing + k.lockstep_seconds * (c.tp - 1) * (self.links.pp.nodes > 1)
+        issuing = issuing * (1 + FORWARD * (c.recompute != "none") + FORWARD * third_pass)
+        return np.maximum(self._layer_arithmetic + self._layer_traffic, issuing)
+
+    @cached_property
+    def _collectives(self) -> Array:
+        """In one pass through a layer."""
+        c = self.c
+        return (c.tp > 1) * 2 * (1 + c.sequence_parallel) + (c.cp > 1) * 4 + (c.ep > 1) * 3
+
+    @cached_property
+    def head(self) -> Array:
+        words = self.model.vocabulary / self.c.tp
+        weights = words * self.model.width
+        moved = self.k.logit_bytes * words * self.tokens + self._weight_bytes * weights
+        return self._product(6 * weights * self.tokens) + moved / self.speeds.memory
+
+    @cached_property
+    def _activation(self) -> Array:
+        return self.tokens * self.model.width * self.number
+
+    @property
+    def _weight_bytes(self) -> int:
+        """Each pass reads a weight, and its gradient is written, read and added up in fp32."""
+        return 4 * self.number + 8
+
+    @property
+    def _in_projections(self) -> float:
+        """The share of the work whose weight gradients zero-bubble can put off."""
+        model = self.model
+        return (sum(model.layers) - model.in_experts) / sum(model.active or model.layers)
+
+    def _product(self, flops: Array, flops_per_byte: float | None = None) -> Array:
+        peak = self.speeds.tensor if self.number == 2 else self.speeds.fp32
+        moved = flops / (flops_per_byte or self.k.matmul_flops_per_byte) * self.number / 2
+        return flops / (peak * self.k.matmul_share) + moved / self.speeds.memory
+
+    @cached_property
+    def _layer_arithmetic(self) -> Array:
+        c, k, model = self.c, self.k, self.model
+        active = sum(model.active or model.layers) / len(model.layers)
+        products = self._product(6 * self.tokens * (active / c.tp + c.kv_copied * model.width))
+        # Causal attention does half of the pairs, and its backward pass 2.5 times the forward's.
+        pairs = self.tokens * c.work.seq_len * model.attention_width / c.tp
+        attention = self._product(7 * pairs, k.attention_flops_per_byte)
+        # Norms and residuals; then each column, written and read in both passes; then each
+        # block's whole input and output, which no TP degree makes smaller.
+        numbers = k.width_passes * model.width / c.tp_slices + 6 * model.columns / c.tp
+        pointwise = self.tokens * (numbers + 12 * model.width) * self.number / self.speeds.memory
+        weights = c.layer_held * self._weight_bytes / self.speeds.memory
+        return (
+            (products + attention) * (1 + k.recompute_share * (c.recompute == "full"))
+            + pointwise * (1 + FORWARD * (c.recompute != "none"))
+            + weights
+        )
+
+    @cached_property
+    def _layer_traffic(self) -> Array:
+        """The next operation needs each result, so nothing hides these."""
+        c, model, links = self.c, self.model, self.links
+        keys = 2 * model.head_width * np.maximum(model.kv_heads / c.tp, c.cp)
+        heads = self.tokens * self.number * (2 * model.attention_width / c.tp + keys)
+        routed = self._activation / c.tp_slices * model.top_k
+        each_pass = (
+            4 * links.tp.ring(self._activation)
+            + 4 * links.cp.all_to_all(heads / 4)
+            + 2 * links.ep.all_to_all(routed)
+            + self._collectives * (GLOO_SECONDS * self._floor.virtual)
+        )
+        return each_pass * (2 + (c.recompute != "none"))
+
+    def _replica_traffic(self, stage: Array) -> Array:
+        """Gathers of weights and reductions of gradients, a layer at a time."""
+        c, links = self.c, self.links
+        experts, calls = c.experts_held.max(0), c.share.layers.max(0) + 1
+        dense = c.held.max(0) - experts
+
+        def over_shards(size: int) -> Array:
+            seconds = links.shard.ring(dense * size, calls)
+            if self.model.experts:
+                seconds = seconds + links.expert_shard.ring(experts * size, calls * (c.ep > 1))
+            return seconds
+
+        gather, scatter = over_shards(self.number), over_shards(4)
+        between = links.replicate.all_reduce(4 * dense / c.shards, calls)
+        if self.model.experts:
+            amount = 4 * experts / c.expert_shards
+            between = between + links.expert_replicate.all_reduce(amount, calls * (c.ep > 1))
+
+        def showing(seconds: Array, behind: Array) -> Array:
+            return seconds - np.minimum(seconds * self.k.overlap, behind)
+
+        forward, backward = stage * FORWARD, stage * (1 - FORWARD)
+        again = gather * (c.zero == 3)
+        each_backward = again + scatter * (c.zero >= 2) + between * (c.offload != "none")
+        earlier = showing(again, forward) + showing(each_backward, backward)
+        # The embedding's gradient comes last, when no arithmetic is left to hide it.
+        late = c.outside_held[0] / c.held.max(0)
+        last = showing(again + (scatter + between) * (1 - late), backward)
+        # The first gather waits for the update, and the step for the gather.
+        return gather + (c.micro_batches - 1) * earlier + last + (scatter + between) * late
+
+    def _tied_embeddings(self) -> Array:
+        c, model = self.c, self.model
+        return self.links.pp.send(4 * model.tied * model.width * model.vocabulary / c.tp / c.shards)
+
+    def _offload(self) -> Array:
+        c, k = self.c, self.k
+        if c.offload == "none":
+            return np.zeros(1)
+        gathers = np.where(c.zero == 3, 2 * c.micro_batches, 1)
+        reductions = np.where(c.zero >= 2, c.micro_batches, 1)
+        pcie = self.speeds.pcie * k.pcie_sharing * k.link_share
+        seconds = 4 * (gathers + reductions) / pcie
+        seconds = seconds + (12 * reductions + ADAM_BYTES) / k.host_bytes_per_second
+        if c.offload == "disk":
+            moved = 4 * gathers + 8 * reductions + ADAM_BYTES
+            seconds = seconds + moved * np.minimum(c.unit, c.gpus) / k.disk_bytes_per_second
+        return c.sharded.max(0) * seconds
