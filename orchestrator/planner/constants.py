@@ -4,37 +4,37 @@ from typing import NamedTuple
 
 
 class Constants(NamedTuple):
-    matmul_share: float = 0.989
+    matmul_share: float = 1.0
     """Of the maker's peak, that a large product of matrices reaches while it computes."""
-    matmul_flops_per_byte: float = 551.0
+    matmul_flops_per_byte: float = 520.0
     """How much of a product's arithmetic one byte from memory feeds."""
-    attention_flops_per_byte: float = 64.0
+    attention_flops_per_byte: float = 63.9
     """The same for fused attention, whose softmax does not run on tensor cores."""
-    width_passes: float = 96.6
+    width_passes: float = 93.1
     """How often a layer reads or writes a token's activation, outside its products."""
-    logit_bytes: float = 48.9
+    logit_bytes: float = 50.2
     """That the loss reads and writes for each logit."""
     recompute_share: float = 0.2
     """What full recompute adds to a layer's products. It stops short of the last one."""
-    launch_seconds: float = 0.00438
+    launch_seconds: float = 0.00412
     """That the host takes to issue a layer's two passes. The GPU can be no faster."""
-    collective_launch_seconds: float = 3.83e-05
+    collective_launch_seconds: float = 6.88e-05
     """That it takes to issue each collective in a layer."""
-    link_share: float = 0.806
+    link_share: float = 0.788
     """Of a link's peak, that a large message reaches."""
-    congestion: float = 0.174
+    congestion: float = 0.155
     """A collective over n nodes gets the network's speed divided by n to this power."""
-    hop_seconds: float = 9.82e-06
+    hop_seconds: float = 1.16e-05
     """A message's latency between two GPUs."""
-    node_seconds: float = 9.93e-05
+    node_seconds: float = 0.000114
     """What crossing to another node adds to it."""
-    overlap: float = 0.838
+    overlap: float = 0.974
     """The share of ZeRO's traffic that can hide behind arithmetic, where there is enough."""
-    handover_seconds: float = 0.00116
+    handover_seconds: float = 0.000803
     """That a stage loses at each micro-batch by waiting for its neighbours."""
-    lockstep_seconds: float = 0.00181
+    lockstep_seconds: float = 0.00189
     """That each TP rank adds to the issue of a layer, in a pipeline that crosses nodes."""
-    card_scaling: float = 0.477
+    card_scaling: float = 0.441
     """A collective that has n network cards on a node gets n to this power times one's speed."""
 
     # Assumed: no measurement bears on these.

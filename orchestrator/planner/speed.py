@@ -59,12 +59,12 @@ class Speed:
         passes = busy + np.maximum(whole - slowest - handover, 0) / filled
         passes = np.maximum(passes, whole * (1 - FORWARD * zero_bubble) + (m - 1) * slowest / 3)
 
-        traffic = m * slowest * (self._layer_traffic / self.layer)
+        traffic = m * c.share.layers.max(0) * self._layer_traffic
         return Time(
             arithmetic=m * slowest - traffic,
             layer_traffic=traffic,
             pipeline=passes - m * slowest,
-            replica_traffic=self._replica_traffic(slowest) + self._tied_embeddings(),
+            replica_traffic=self._replica_traffic() + self._tied_embeddings(),
             update=c.sharded.max(0) * ADAM_BYTES / self.speeds.memory * (c.offload == "none"),
             offload=self._offload(),
         )
@@ -79,7 +79,7 @@ class Speed:
         at_once = Speed(replace(c, micro_batch=c.rows), self._floor, self.k)
         busy = at_once._slowest_stage + at_once._handover
         bubble = (self._all_stages - self._slowest_stage - self._handover) / 3
-        return busy + bubble + at_once._replica_traffic(at_once._slowest_stage)
+        return busy + bubble + at_once._replica_traffic()
 
     @cached_property
     def _handover(self) -> Array:
@@ -90,22 +90,32 @@ class Speed:
 
     @cached_property
     def _all_stages(self) -> Array:
-        return len(self.model.layers) * self.layer + self.head + self.c.pp * self._handover
+        layers = len(self.model.layers)
+        passes = np.maximum(layers * self._layer + self._head, layers * self._issuing)
+        return passes + self.c.pp * self._handover
 
     @cached_property
     def _slowest_stage(self) -> Array:
-        share = self.c.share
-        return (share.layers * self.layer + share.has_head * self.head).max(0)
+        """The host issues work while the GPU does it, so the slower of the two counts."""
+        return np.maximum(self._gpu_work, self.c.share.layers.max(0) * self._issuing)
 
     @cached_property
-    def layer(self) -> Array:
-        """Both passes through an average layer. The host issues work while the GPU does it."""
+    def _gpu_work(self) -> Array:
+        share = self.c.share
+        return (share.layers * self._layer + share.has_head * self._head).max(0)
+
+    @cached_property
+    def _layer(self) -> Array:
+        """Both passes through an average one."""
+        return self._layer_arithmetic + self._layer_traffic
+
+    @cached_property
+    def _issuing(self) -> Array:
         c, k = self.c, self.k
+        seconds = k.launch_seconds + 2 * self._collectives * k.collective_launch_seconds
+        seconds = seconds + k.lockstep_seconds * (c.tp - 1) * (self.links.pp.nodes > 1)
         third_pass = (c.pp_schedule == "zero_bubble") & (c.pp > 1)
-        issuing = k.launch_seconds + 2 * self._collectives * k.collective_launch_seconds
-        issuing = issuing + k.lockstep_seconds * (c.tp - 1) * (self.links.pp.nodes > 1)
-        issuing = issuing * (1 + FORWARD * (c.recompute != "none") + FORWARD * third_pass)
-        return np.maximum(self._layer_arithmetic + self._layer_traffic, issuing)
+        return seconds * (1 + FORWARD * (c.recompute != "none") + FORWARD * third_pass)
 
     @cached_property
     def _collectives(self) -> Array:
@@ -114,7 +124,7 @@ class Speed:
         return (c.tp > 1) * 2 * (1 + c.sequence_parallel) + (c.cp > 1) * 4 + (c.ep > 1) * 3
 
     @cached_property
-    def head(self) -> Array:
+    def _head(self) -> Array:
         words = self.model.vocabulary / self.c.tp
         weights = words * self.model.width
         moved = self.k.logit_bytes * words * self.tokens + self._weight_bytes * weights
@@ -174,7 +184,7 @@ class Speed:
         )
         return each_pass * (2 + (c.recompute != "none"))
 
-    def _replica_traffic(self, stage: Array) -> Array:
+    def _replica_traffic(self) -> Array:
         """Gathers of weights and reductions of gradients, a layer at a time."""
         c, links = self.c, self.links
         experts, calls = c.experts_held.max(0), c.share.layers.max(0) + 1
@@ -195,7 +205,7 @@ class Speed:
         def showing(seconds: Array, behind: Array) -> Array:
             return seconds - np.minimum(seconds * self.k.overlap, behind)
 
-        forward, backward = stage * FORWARD, stage * (1 - FORWARD)
+        forward, backward = self._gpu_work * FORWARD, self._gpu_work * (1 - FORWARD)
         again = gather * (c.zero == 3)
         each_backward = again + scatter * (c.zero >= 2) + between * (c.offload != "none")
         earlier = showing(again, forward) + showing(each_backward, backward)
@@ -203,7 +213,12 @@ class Speed:
         late = c.outside_held[0] / c.held.max(0)
         last = showing(again + (scatter + between) * (1 - late), backward)
         # The first gather waits for the update, and the step for the gather.
-        return gather + (c.micro_batches - 1) * earlier + last + (scatter + between) * late
+        ends = gather + last + (scatter + between) * late
+        copies = 4 * self.number * c.held.max(0) / self.speeds.memory * (c.zero == 3)
+        # While the GPU waits for the host, traffic is free.
+        spare = self._slowest_stage - self._gpu_work
+        others = (c.micro_batches - 1) * np.maximum(earlier + copies - spare, 0)
+        return others + np.maximum(ends + copies - spare, 0)
 
     def _tied_embeddings(self) -> Array:
         c, model = self.c, self.model
