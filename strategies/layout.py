@@ -26,8 +26,7 @@ Feature = Literal[
 class Position(NamedTuple):
     """A rank's index along each axis, from the outermost axis to the innermost.
 
-    Consecutive ranks share a node. So TP, which talks the most, stays inside one, and the pipeline,
-    which talks the least, is the first to cross between nodes.
+    The ranks of a TP group, which talks the most, are consecutive and share a node.
     """
 
     pp: int

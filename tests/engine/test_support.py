@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from orchestrator.config.schema import StrategyConfig
-from orchestrator.control.prepare import workload
+from orchestrator.control.workload import workload
 from orchestrator.planner.choose import choose
 from orchestrator.planner.hardware import Node
 from strategies import UserError, tensor
