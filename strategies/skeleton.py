@@ -54,6 +54,7 @@ def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The name and the list of the decoder layers: the decoder's list with the most parameters."""
     decoder = set(model.get_decoder().modules())
     lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList)]
+    lists = [item for item in lists if len(item[1])]
     lists = [item for item in lists if item[1] in decoder] or lists
     if not lists:
         raise UserError(f"{type(model).__name__} has no list of layers, so it cannot be trained.")

@@ -51,7 +51,7 @@ def test_with_every_degree_pinned_a_layout_is_estimated_even_if_it_does_not_fit(
     found = plan(load_config([*plain, "strategy.dp=8"])).to_dict()
     assert not found["fits"] and found["memory_gib"]["peak"] > 18 * 8e9 / GIB
     assert main(["plan", *plain]) == 2
-    assert "It would fit with strategy=auto" in capsys.readouterr().err
+    assert "It would fit with strategy.zero=auto" in capsys.readouterr().err
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_cluster_starts(tmp_path, capsys):

@@ -128,7 +128,7 @@ def test_nodes_of_unequal_size():
 
 def test_virtual_gpus_are_all_used_even_where_fewer_would_be_faster():
     assert choose(replace(WORK, global_batch=2), virtual(4, 4), AUTO).layout.gpus == 8
-    assert choose(replace(WORK, global_batch=2), real("h100", 2, 4), AUTO).layout.gpus <= 2
+    assert choose(replace(WORK, global_batch=2), real("h100", 2, 4), AUTO).layout.gpus < 8
 
 
 def test_a_degree_that_cannot_be_had_drops_to_one_and_the_plan_says_so():

@@ -13,7 +13,9 @@ from tests.support.planning import MAIN, WORK, degrees, virtual
 def test_in_mid_run_pins_are_preferences_unless_they_are_kept():
     pinned = replace(MAIN, dp=2, pp=2, tp=2)
     before = policy.replan(WORK, virtual(4, 4), pinned, ElasticConfig(), None).layout
-    after = policy.replan(WORK, virtual(4), pinned, ElasticConfig(), before)
+    after = policy.noting_changes(
+        policy.replan(WORK, virtual(4), pinned, ElasticConfig(), before), before
+    )
     assert degrees(after) == (1, 2, 2)
     assert "dp from 2 to 1" in after.reason
     for elastic, previous in [(ElasticConfig(keep_pins=True), before), (ElasticConfig(), None)]:

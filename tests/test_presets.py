@@ -27,7 +27,7 @@ PRESETS = {
     "zero_offload": ([2], {"dp": 2, "zero": 3, "offload": "cpu"}),
     "tp_sp": ([4], {"tp": 4, "sequence_parallel": True}),
     "cp": ([2, 2], {"dp": 1, "cp": 4}),
-    "ep": ([2, 2], {"dp": 4, "ep": 4}),
+    "ep": ([2, 2], {"dp": 4, "ep": 2}),
     "dp_pp_tp": ([4, 4], {"dp": 2, "pp": 2, "tp": 2, "zero": 0}),
     "dp_pp_tp_zero1": ([4, 4], {"dp": 2, "pp": 2, "tp": 2, "zero": 1, "shard": 2}),
 }

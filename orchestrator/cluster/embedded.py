@@ -70,6 +70,14 @@ class EmbeddedCluster:
         """As a power cut would: its raylet and its workers get SIGKILL."""
         self._ask("kill_node", node_id)
 
+    def freeze_node(self, node_id: str) -> None:
+        """As a cut cable would: its processes stay, and answer nothing."""
+        self._ask("freeze_node", node_id)
+
+    def drain_node(self, node_id: str) -> None:
+        """Gives it notice. Ray ends it once nothing runs there."""
+        self._ask("drain_node", node_id)
+
     def close(self) -> None:
         with suppress(BrokenPipeError):
             self._keeper.communicate()

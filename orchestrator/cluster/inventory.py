@@ -1,16 +1,18 @@
 """Which nodes have GPUs for this run, right now."""
 
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.autoscaler.sdk import request_resources
 
 from orchestrator.cluster import ray_internals
+from orchestrator.cluster.actors import on_node
 from orchestrator.cluster.connect import VIRTUAL_GPUS_PER_NODE, with_devices
 from orchestrator.cluster.ray_internals import Gpu
 from orchestrator.config.schema import Config
@@ -18,16 +20,6 @@ from orchestrator.planner.hardware import Node, as_told
 from strategies import UserError
 
 PROBE_SECONDS = 30
-
-
-def on_node(node_id: str) -> dict[str, Any]:
-    """Ray options for a process on that node which sees all its GPUs, as NCCL's fast paths need."""
-    variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-    return {
-        "num_cpus": 0,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False),
-        "runtime_env": {"env_vars": variables},
-    }
 
 
 def _probe(paths: Sequence[Path], virtual: bool) -> tuple[list[Gpu], list[Path]]:
@@ -50,6 +42,19 @@ def living_nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and not refuses(node)}
 
 
+def ask_autoscaler(gpus: int) -> None:
+    """For a cluster of at least so many GPUs. It takes the place of the last such request."""
+    request_resources(bundles=[{"GPU": 1}] * gpus)
+
+
+class Stock(NamedTuple):
+    nodes: list[Node]
+    """With the GPUs that are free, or that this run holds."""
+    draining: set[str]
+    largest_node: int
+    """Its GPUs, free or not."""
+
+
 class Inventory:
     """Each node is asked once what GPUs it has, and whether it sees the run's files."""
 
@@ -65,39 +70,45 @@ class Inventory:
     def has_gpu_resource() -> bool:
         return any(node["Resources"].get("GPU") for node in ray.nodes())
 
-    def largest_node(self) -> int:
-        """Its GPUs, free or not."""
-        return max(
-            self._stand_ins() or int(node["Resources"].get("GPU", 0)) for node in ray.nodes()
-        )
-
     def _stand_ins(self) -> int:
         """The virtual GPUs that each node counts as, on a cluster that has no GPU resource."""
         if self._gpus_optional and not self.has_gpu_resource():
             return self._config.gpus_per_node or VIRTUAL_GPUS_PER_NODE
         return 0
 
-    def take(self) -> list[Node]:
-        living = living_nodes()
-        stand_ins = self._stand_ins()
-        counts = dict.fromkeys(living, stand_ins) if stand_ins else ray_internals.free_gpus()
-        usable = [node_id for node_id in sorted(living) if counts.get(node_id)]
-        self._probe_new(usable, living)
+    def take(self, held: Mapping[str, int] | None = None) -> Stock:
+        living, stand_ins, held = living_nodes(), self._stand_ins(), held or {}
+        installed = {
+            node_id: stand_ins or int(facts["Resources"].get("GPU", 0))
+            for node_id, facts in sorted(living.items())
+        }
+        free = installed if stand_ins else ray_internals.free_gpus()
+        with_gpus = [node_id for node_id in installed if free.get(node_id) or held.get(node_id)]
+        self._probe_new(with_gpus, living)
 
         nodes = []
-        for node_id in filter(self._probed.__contains__, usable):
+        for node_id in filter(self._probed.__contains__, with_gpus):
             facts, devices = living[node_id], [] if stand_ins else self._probed[node_id]
             # Two digits, so that like nodes stay alike.
-            memory = float(f"{facts['Resources'].get('memory', inf):.2g}")
-            node = Node(node_id, facts["NodeManagerHostname"], counts[node_id], host_memory=memory)
+            memory, store = (
+                float(f"{facts['Resources'].get(name, inf):.2g}")
+                for name in ("memory", "object_store_memory")
+            )
+            node = Node(node_id, facts["NodeManagerHostname"], free.get(node_id, 0))
+            node = replace(node, host_memory=memory, object_store=store)
             if devices or self._config.device != "cuda":
                 nodes.append(with_devices(node, devices, self._config))
         # NCCL and gloo do not mix, so real GPUs push virtual ones out.
-        nodes = [node for node in nodes if not node.virtual] or nodes
-        return [
-            as_told(node, self._config, int(living[node.id]["Resources"].get("GPU", 0)))
-            for node in self._measure(nodes)
+        nodes = self._measure([node for node in nodes if not node.virtual] or nodes)
+        nodes = [
+            replace(node, gpus=min(node.gpus + held.get(node.id, 0), installed[node.id]))
+            for node in nodes
         ]
+        return Stock(
+            [as_told(node, self._config, installed[node.id]) for node in nodes],
+            ray_internals.draining_nodes(),
+            max(installed.values(), default=0),
+        )
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
         probe = ray.remote(max_retries=0)(_probe)

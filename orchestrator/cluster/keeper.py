@@ -15,7 +15,10 @@ from typing import Any
 import psutil
 from ray.cluster_utils import Cluster
 
+from orchestrator.cluster import ray_internals
+
 NODE = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
+LEAST_STORE_BYTES = 150 * 2**20
 
 
 class Keeper:
@@ -39,14 +42,32 @@ class Keeper:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
         # Ray starts a spare process for each CPU, which a worker then takes.
-        node = self._cluster.add_node(num_cpus=max(gpus, 1), num_gpus=gpus, **NODE)
+        sizes = {"num_cpus": max(gpus, 1), "num_gpus": gpus, "object_store_memory": _store_bytes()}
+        node = self._cluster.add_node(**sizes, **NODE)
         self._nodes[node.node_id] = node
         return node.node_id
 
     def kill_node(self, node_id: str) -> None:
-        node = self._nodes.pop(node_id)
-        started = [info.process.pid for infos in node.all_processes.values() for info in infos]
-        _kill([process for pid in started for process in _with_descendants(pid)])
+        _kill(self._processes_of(node_id))
+        del self._nodes[node_id]
+
+    def freeze_node(self, node_id: str) -> None:
+        for process in self._processes_of(node_id):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+    def drain_node(self, node_id: str) -> None:
+        ray_internals.drain(self._cluster.address, node_id)
+
+    def _processes_of(self, node_id: str) -> list[psutil.Process]:
+        started = (info for infos in self._nodes[node_id].all_processes.values() for info in infos)
+        return [process for info in started for process in _with_descendants(info.process.pid)]
+
+
+def _store_bytes() -> int:
+    """Ray's usual share, for snapshots. Only what is stored takes memory."""
+    shared = shutil.disk_usage("/dev/shm").free
+    return int(max(min(0.3 * psutil.virtual_memory().total, 0.9 * shared), LEAST_STORE_BYTES))
 
 
 def _with_descendants(pid: int) -> list[psutil.Process]:

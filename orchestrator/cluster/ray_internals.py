@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ray._private import ray_constants, state, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.thirdparty import pynvml
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.core.generated import autoscaler_pb2
 
 from strategies import UserError
 
@@ -55,6 +57,17 @@ def free_gpus() -> dict[str, int]:
     """By node id."""
     free = state.available_resources_per_node()
     return {node: int(resources.get("GPU", 0)) for node, resources in free.items()}
+
+
+def draining_nodes() -> set[str]:
+    """Those that have notice to go."""
+    return set(state.state.get_draining_nodes())
+
+
+def drain(address: str, node_id: str) -> None:
+    """Gives a node the notice that a cloud gives a spot instance."""
+    reason = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
+    GcsClient(address=address).drain_node(node_id, reason, "preempted", 0)
 
 
 def session_folder() -> str:

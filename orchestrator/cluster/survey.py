@@ -2,41 +2,43 @@
 
 from collections.abc import Sequence
 
-from orchestrator.cluster.team import NotPlaced, Team, TeamFailed
+from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.team import Team
 from orchestrator.planner.hardware import Node, as_measured
 from strategies import Layout
 
-SECONDS = 180
+SECONDS = 120
 VIRTUAL_RANKS_ON_A_NODE = 2
 
 
 class Survey:
-    def __init__(self, *, even_loopback: bool = True) -> None:
-        self._even_loopback = even_loopback
+    def __init__(self, crew: Crew | None = None, *, even_loopback: bool = True) -> None:
+        """With a crew, the workers that it starts stay in that crew."""
+        self._crew, self._even_loopback = crew, even_loopback
         self._found: dict[str, dict[str, float]] = {}
 
     def measured(self, nodes: Sequence[Node]) -> list[Node]:
-        """A kind that cannot be measured keeps the figures that it came with."""
+        """Their GPUs must be free. A kind that cannot be measured keeps the figures that it has."""
         on_one_host = len({node.host for node in nodes}) == 1
         if not self._even_loopback and on_one_host and nodes[0].virtual:
             return list(nodes)
-        for node in sorted(nodes, key=lambda node: -node.gpus):
+        free = sorted((node for node in nodes if node.gpus), key=lambda node: -node.gpus)
+        for node in free:
             if node.gpu not in self._found:
-                others = (other for other in nodes if other is not node)
-                alike = sorted(others, key=lambda other: (other.gpu != node.gpu, -other.gpus))
-                self._found[node.gpu] = _measure([node, *alike[:1]])
-        return [as_measured(node, self._found[node.gpu]) for node in nodes]
+                others = (other for other in free if other is not node)
+                alike = sorted(others, key=lambda other: other.gpu != node.gpu)
+                with Crew() as own:
+                    self._found[node.gpu] = _measure(self._crew or own, [node, *alike[:1]])
+        return [as_measured(node, self._found.get(node.gpu, {})) for node in nodes]
 
 
-def _measure(nodes: list[Node]) -> dict[str, float]:
+def _measure(crew: Crew, nodes: list[Node]) -> dict[str, float]:
     from orchestrator.engine.probe import measure_node
 
     each = min(node.gpus for node in nodes)
     each = min(each, VIRTUAL_RANKS_ON_A_NODE) if nodes[0].virtual else each
-    layout = Layout(dp=len(nodes), tp=each, stages=(1,))
-    try:
-        with Team(layout, [node for node in nodes for _ in range(each)]) as team:
-            found: dict[str, float] = team.call(measure_node, timeout=SECONDS)
-    except (NotPlaced, TeamFailed):
-        found = {}
-    return found
+    seats = [node for node in nodes for _ in range(each)]
+    if crew.staff(seats):
+        return {}
+    team = Team(crew, Layout(dp=len(nodes), tp=each, stages=(1,)), seats, SECONDS)
+    return team.call(measure_node, seconds=SECONDS).result or {}

@@ -1,157 +1,128 @@
-"""The workers of one plan, as the driver sees them."""
+"""The workers of one generation, as the driver sees them."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.cluster import ray_internals
-from orchestrator.cluster.inventory import Inventory, living_nodes, on_node
-from orchestrator.cluster.worker import Failure, Orders, Worker
+from orchestrator.cluster.actors import finished, results_by
+from orchestrator.cluster.crew import Crew, Hand
+from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
+from orchestrator.cluster.watch import Watch
 from orchestrator.engine.job import Report
 from orchestrator.planner.hardware import Node
+from orchestrator.state.ledger import Part
 from strategies import Layout
 
-START_SECONDS = 45
-ANSWER_SECONDS = 10
-POLL_SECONDS = 0.25
-
-
-class NotPlaced(Exception):
-    """A GPU of the plan was lost or taken by another job before its worker started."""
-
-
-class TeamFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+POLL_SECONDS = 0.05
+RETURN_SECONDS = 15
+"""For a rank to come back once it is cut free. One that does not is replaced."""
 
 
 class Team:
-    """Holds all the GPUs of a plan or none, so two runs cannot each wait for the other's half."""
-
-    def __init__(self, layout: Layout, nodes: Sequence[Node]) -> None:
-        self._layout, self._nodes = layout, nodes
-        self._gpus_each = int(Inventory.has_gpu_resource())
-        actor = ray.remote(num_gpus=self._gpus_each, max_concurrency=4)(Worker)
-        self._actors = [actor.options(**on_node(node.id)).remote() for node in nodes]
-        self._training: list[Any] = []
+    def __init__(self, crew: Crew, layout: Layout, nodes: Sequence[Node], patience: float) -> None:
+        self.hands = crew.pick(nodes)
+        self.generation = crew.next_generation()
+        self._crew, self._layout = crew, layout
+        self._watch = Watch(crew, self.hands, patience)
+        self._working: dict[Hand, Any] = {}
+        self._endings: dict[Hand, Ending] = {}
         self._asking: Any = None
-        self._pids: list[int] = []
-        self.failure: Failure | None = None
-
-    def __enter__(self) -> Self:
-        try:
-            self._pids = ray.get([a.pid.remote() for a in self._actors], timeout=START_SECONDS)
-            self._address = ray.get(self._actors[0].listen.remote(), timeout=ANSWER_SECONDS)
-        except BaseException as error:
-            self.__exit__()
-            if isinstance(error, RayError):
-                raise NotPlaced(str(error).strip().splitlines()[0]) from None
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
-        self._wait_until_released()
-
-    def _wait_until_released(self) -> None:
-        """Ray frees a killed actor's GPU a moment later. The next plan should count it."""
-        held = Counter(node.id for node in self._nodes if self._gpus_each)
-        deadline = time.monotonic() + ANSWER_SECONDS
-        while time.monotonic() < deadline:
-            free, living = ray_internals.free_gpus(), living_nodes()
-            if all(free.get(node, 0) >= count for node, count in held.items() if node in living):
-                return
-            time.sleep(0.1)
 
     def workers(self) -> list[dict[str, Any]]:
         return [
-            {"rank": rank, "node": node.id, "host": node.host, "pid": pid}
+            {"rank": rank, "node": hand.node.id, "host": hand.node.host, "pid": hand.pid}
             | self._layout.position(rank)._asdict()
-            for rank, (node, pid) in enumerate(zip(self._nodes, self._pids, strict=True))
+            for rank, hand in enumerate(self.hands)
         ]
 
-    def call(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
-        """Rank 0's result of `work(grid, *args)`, which all ranks run."""
-        place = self._layout, self._nodes[0].virtual, self._address
-        calls = [a.call.remote(work, args, rank, *place) for rank, a in enumerate(self._actors)]
-        waiting = calls
-        while waiting:
-            ended, waiting = ray.wait(waiting, timeout=timeout)
-            if not ended:
-                raise TeamFailed(Failure("error", f"It took more than {timeout} s."))
-            if isinstance(outcome := _outcome(ended[0]), Failure):
-                raise TeamFailed(self._diagnose([outcome]))
-        return ray.get(calls[0])
-
-    def start(self, orders: Orders) -> None:
+    def train(self, orders: Orders, vaults: dict[str, list[str]]) -> None:
         shared = ray.put(orders)
-        self._training = [
-            actor.train.remote(shared, rank, self._address)
-            for rank, actor in enumerate(self._actors)
-        ]
+        self._start(lambda hand, seat: hand.actor.train.remote(seat, shared, vaults[hand.node.id]))
 
-    def request_stop(self) -> None:
-        self._actors[0].stop.remote()
+    def call(self, work: Callable[..., Any], *args: Any, seconds: float = float("inf")) -> Ending:
+        """All ranks run `work(grid, *args)`. Gives rank 0's result, or what went wrong."""
+        self._start(lambda hand, seat: hand.actor.call.remote(seat, work, *args))
+        deadline = time.monotonic() + seconds
+        while self.is_working and time.monotonic() < deadline:
+            self.poll()
+        late = Failure("hang", f"It took more than {seconds} s.") if self.is_working else None
+        failure = self.end() or late
+        return Ending(failure) if failure else self._endings[self.hands[0]]
+
+    def _start(self, send: Callable[[Hand, Seat], Any]) -> None:
+        listening = {0: self.hands[0].actor.listen.remote()}
+        while not finished(listening, POLL_SECONDS) and not self._watch.sees_trouble():
+            pass
+        if address := results_by(listening, 0).get(0):
+            for rank, hand in enumerate(self.hands):
+                self._working[hand] = send(hand, Seat(self.generation, self._layout, rank, address))
+
+    def ask_to(self, what: str) -> None:
+        """`stop` or `pause`. One rank passes it on to all."""
+        self.hands[0].actor.signal.remote(self.generation, what)
 
     @property
-    def is_training(self) -> bool:
-        return bool(self._training)
+    def is_working(self) -> bool:
+        """False once all ranks have ended, or anything has gone wrong."""
+        self._collect(0)
+        failed = any(ending.failure for ending in self._endings.values())
+        return bool(self._working) and not failed and not self._watch.sees_trouble()
 
     def poll(self) -> list[Report]:
-        """Rank 0's new reports. After the last of them `is_training` is false."""
-        ended, self._training = ray.wait(self._training, num_returns=len(self._training), timeout=0)
-        if any(outcomes := list(map(_outcome, ended))):
-            self.failure, self._training = self._diagnose(outcomes), []
-        if self._training:
-            return self._fetch_reports(POLL_SECONDS, patience=1)
-        overdue = self._fetch_reports(0, ANSWER_SECONDS) if self._asking else []
-        return overdue + self._fetch_reports(0, ANSWER_SECONDS)
+        """Rank 0's new reports. A call that is slow is kept for the next time, so none is lost."""
+        self._asking = self._asking or self.hands[0].actor.reports.remote(self.generation, 0.25)
+        if not finished({0: self._asking}, POLL_SECONDS):
+            return []
+        call, self._asking = self._asking, None
+        reports: list[Report] = results_by({0: call}, 0).get(0, [])
+        self._watch.note(reports)
+        return reports
 
-    def _fetch_reports(self, wait: float, patience: float) -> list[Report]:
-        """A call that is slow to answer is kept for the next time, so that no report is lost."""
-        call = self._asking or self._actors[0].reports.remote(wait)
-        self._asking = None if ray.wait([call], timeout=patience)[0] else call
-        with suppress(RayError):  # if rank 0 is gone, its call to `train` says so
-            return [] if self._asking else ray.get(call)
-        return []
+    def last_reports(self) -> list[Report]:
+        """After `end`."""
+        if self.hands[0] not in self._crew.hands:
+            return []
+        first = self.hands[0].actor
+        first.end_reports.remote()
+        deadline = time.monotonic() + self._watch.patience
+        earlier = results_by({0: self._asking}, deadline).get(0, []) if self._asking else []
+        return [
+            *earlier,
+            *results_by({0: first.reports.remote(self.generation, 0)}, deadline).get(0, []),
+        ]
 
-    def _diagnose(self, outcomes: list[Failure | None]) -> Failure:
-        """A death makes its neighbours' collectives fail, so deaths are looked for first."""
-        calls = [actor.pid.remote() for actor in self._actors]
-        ray.wait(calls, num_returns=len(calls), timeout=ANSWER_SECONDS)
-        answers = zip(self.workers(), map(_death, calls), strict=True)
-        dead = [worker | {"why": why} for worker, why in answers if why]
-        if not dead:
-            return min(filter(None, outcomes), key=lambda failure: failure.time)
-        living = living_nodes()
-        if gone := [worker for worker in dead if worker["node"] not in living]:
-            return Failure("node_died", f"Node {gone[0]['node'][:8]} on {gone[0]['host']} died.")
-        detail = "Rank {rank} (process {pid} on {host}) died: {why}."
-        return Failure("worker_died", detail.format(**dead[0]))
+    def end(self) -> Failure | None:
+        """Gets every rank out of its groups, dismisses what is lost, and says what went wrong."""
+        if len(self._endings) == len(self.hands) and not self._first_error():
+            return None
+        # All are halted before any is cut. A cut can end a peer's collective with garbage, and
+        # that peer must know by then not to use it.
+        loss = self._watch.roll_call(lambda actor: actor.signal.remote(self.generation, "halt"))
+        error = self._first_error()
+        self._working = {h: call for h, call in self._working.items() if h in self._crew.hands}
+        for hand in self._working:
+            hand.actor.cut.remote(self.generation)
+        if not (error and error.cause in ("error", "bad_request") and not loss):
+            self._collect(max(RETURN_SECONDS, 2 * self._watch.longest_step))
+        self._crew.dismiss(self._working)
+        return loss or error or self._watch.stall()
 
+    def offers(self) -> list[tuple[Hand, Part]]:
+        endings = ((hand, self._endings.get(hand)) for hand in self._crew.hands)
+        return [(hand, ending.offer) for hand, ending in endings if ending and ending.offer]
 
-def _outcome(call: Any) -> Failure | None:
-    try:
-        return ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        return Failure("error", str(error))
-    except RayError as error:
-        return Failure("worker_died", str(error))
+    def _first_error(self) -> Failure | None:
+        self._collect(0)
+        failures = [ending.failure for ending in self._endings.values() if ending.failure]
+        return min(failures, key=lambda one: (one.in_collective, one.time), default=None)
 
-
-def _death(call: Any) -> str | None:
-    """What Ray knows of a worker's death. One that is merely slow to answer is alive."""
-    try:
-        with suppress(ray.exceptions.GetTimeoutError):
-            ray.get(call, timeout=0)
-    except RayError as error:
-        if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
-            return "Ray ended it, as the host ran out of memory"
-        return "it was killed, or it crashed"
-    return None
+    def _collect(self, wait_seconds: float) -> None:
+        for hand in finished(self._working, wait_seconds):
+            call = self._working.pop(hand)
+            self._endings[hand] = Ending(Failure("hang", "A rank was lost.", in_collective=True))
+            with suppress(RayError):
+                self._endings[hand] = ray.get(call)

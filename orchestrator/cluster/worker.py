@@ -1,4 +1,4 @@
-"""The Ray actor that owns one GPU and runs one rank."""
+"""The Ray actor that owns one GPU. It outlives its plans, and runs one rank of each."""
 
 import gc
 import ipaddress
@@ -7,59 +7,40 @@ import queue
 import socket
 import threading
 import time
-import traceback
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
 
 from orchestrator.cluster import ray_internals
-from orchestrator.engine.job import Job, Report, TrainingError
-from strategies import Layout, UserError
+from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
+from orchestrator.engine.job import Protected, Report
 
 if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
-    import torch
+    from orchestrator.cluster.rank import Rank
 
-    from orchestrator.engine.rendezvous import Address
-    from strategies.grid import Grid
-
-LESS_MEMORY = (
-    "Resume with less: a lower strategy.micro_batch or strategy.recompute=full for activations, "
-    "and a higher strategy.zero or strategy.offload for the state."
-)
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: Literal["worker_died", "node_died", "out_of_memory", "error", "bad_request"]
-    detail: str
-    time: float = 0.0
-
-
-@dataclass(frozen=True)
-class Orders:
-    """What every rank of one attempt is told."""
-
-    job: Job
-    layout: Layout
-    virtual: bool
-    start: Path | None
-    attempt: str
+THREADS = 8
 
 
 class Worker:
-    """`train` takes one thread for good. The other methods answer at once, on others."""
+    """Whatever touches torch takes its turn on one thread. The rest is answered at once.
+
+    A message names its generation, so a late one cannot reach the next.
+    """
 
     def __init__(self) -> None:
         self._ip = ray.util.get_node_ip_address()
         self._listener: socket.socket | None = None
-        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
-        self._stop = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._rank: Rank | None = None
+        self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
+        self._signals: dict[tuple[int, str], threading.Event] = defaultdict(threading.Event)
         # gloo would pick its interface by the host's name, which need not be on Ray's network.
         for name, addresses in psutil.net_if_addrs().items():
             if any(entry.address == self._ip for entry in addresses):
@@ -68,8 +49,23 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
-    def listen(self) -> "Address":
-        """Where the ranks meet. It is new for each attempt, so old messages cannot arrive."""
+    def warm(self, virtual: bool, model: bytes | None) -> Failure | None:
+        """Does all that is slow and needs no peers, so that no other rank waits for it."""
+
+        def start() -> Failure | None:
+            gc.disable()  # importing makes millions of objects, and all of them stay
+            from orchestrator.cluster.rank import Rank
+
+            self._rank = Rank(self._signals)
+            failure = self._rank.warm(virtual, model)
+            gc.freeze()
+            gc.enable()
+            return failure
+
+        return self._thread.submit(start).result()
+
+    def listen(self) -> str | tuple[str, int]:
+        """Where the ranks meet. It is new for each generation, so old keys cannot be read."""
         ip = ipaddress.ip_address(self._ip)
         if ip.is_loopback:  # torch's TCP client asks the name server even about 127.0.0.1
             return str(Path(ray_internals.session_folder(), f"ranks-{uuid.uuid4().hex}"))
@@ -77,66 +73,49 @@ class Worker:
         self._listener = socket.create_server((self._ip, 0), family=family, backlog=4096)
         return self._ip, self._listener.getsockname()[1]
 
-    def train(self, orders: Orders, rank: int, address: "Address") -> Failure | None:
-        def work(grid: "Grid") -> None:
-            from orchestrator.engine import loop
+    def train(self, seat: Seat, orders: Orders, vault: list[str]) -> Ending:
+        def report(report: Report) -> None:
+            self._reports.put((seat.generation, report))
 
-            tell, stop = self._reports.put, self._stop.is_set
-            loop.train(orders.job, grid, orders.start, orders.attempt, tell, stop)
+        return self._in_turn(lambda rank: rank.train(seat, self._listener, orders, vault, report))
 
-        return self.call(work, (), rank, orders.layout, orders.virtual, address)
+    def call(self, seat: Seat, work: Callable[..., Any], *args: Any) -> Ending:
+        """`work(grid, *args)`."""
+        return self._in_turn(lambda rank: rank.call(seat, self._listener, work, *args))
 
-    def call(
-        self,
-        work: Callable[..., Any],
-        args: tuple[Any, ...],
-        rank: int,
-        layout: Layout,
-        virtual: bool,
-        address: "Address",
-    ) -> Any:
-        """The result of `work(grid, *args)`, or a `Failure`."""
-        gc.disable()  # importing makes millions of objects, and all of them stay
-        import torch
+    def hand_over(self, numbers: Collection[int], holders: list[Any]) -> None:
+        self._in_turn(lambda rank: rank.hand_over(numbers, holders))
 
-        from orchestrator.engine import loop, rendezvous  # noqa: F401
+    def rest(self, generation: int) -> None:
+        """Frees what that generation left on the GPU."""
+        self._in_turn(lambda rank: rank.leave() if rank.generation == generation else None)
 
-        gc.freeze()
-        gc.enable()
-        try:
-            device = self._device(virtual)
-            return work(rendezvous.join(layout, rank, device, address, self._listener), *args)
-        except UserError as error:
-            return Failure("bad_request", str(error), time.time())
-        except TrainingError as error:
-            return Failure("error", str(error), time.time())
-        except torch.OutOfMemoryError as error:
-            return Failure("out_of_memory", f"Rank {rank}: {error}\n{LESS_MEMORY}", time.time())
-        except Exception:
-            return Failure("error", f"Rank {rank} failed.\n{traceback.format_exc()}", time.time())
+    def _in_turn(self, work: Callable[["Rank"], Any]) -> Any:
+        assert self._rank
+        return self._thread.submit(work, self._rank).result()
 
-    def reports(self, wait_seconds: float) -> list[Report]:
+    def pulse(self) -> float:
+        """For how long the current step has been going. 0 in a phase that may take any time."""
+        since = self._rank and self._rank.loop and self._rank.loop.stepping_since
+        return time.monotonic() - since if since else 0.0
+
+    def signal(self, generation: int, name: str) -> None:
+        """`stop` and `pause` act at the end of a step. After `halt` no update is begun."""
+        self._signals[generation, name].set()
+
+    def cut(self, generation: int) -> None:
+        if self._rank:
+            self._rank.cut(generation)
+
+    def end_reports(self) -> None:
+        """Ends a wait in `reports`."""
+        self._reports.put((-1, Protected()))
+
+    def reports(self, generation: int, wait_seconds: float) -> list[Report]:
         """All that are new, as soon as there is one."""
         new = []
         with suppress(queue.Empty):
             new.append(self._reports.get(timeout=wait_seconds))
             while True:
                 new.append(self._reports.get_nowait())
-        return new
-
-    def stop(self) -> None:
-        self._stop.set()
-
-    @staticmethod
-    def _device(virtual: bool) -> "torch.device":
-        import torch
-
-        if virtual:
-            return torch.device("cpu")
-        if not torch.cuda.is_available():
-            raise UserError(
-                f"{socket.gethostname()} has a GPU that torch {torch.__version__} cannot use. "
-                "Install a CUDA build that suits its driver, or set cluster.device=cpu."
-            )
-        visible = [gpu.id for gpu in ray_internals.local_gpus()]
-        return torch.device("cuda", visible.index(str(ray.get_gpu_ids()[0])))
+        return [report for own, report in new if own == generation]

@@ -48,8 +48,9 @@ class Catalogue:
 
     def __getitem__(self, name: str) -> Gpu:
         if name not in self._gpus:
+            alike = [known for known in self._gpus if known.startswith(name.lower())]
             raise UserError(
-                f"There is no GPU named {name}. {nearest(name.lower(), self._gpus)}\n"
+                f"There is no GPU named {name}. {nearest(name.lower(), alike or self._gpus)}\n"
                 f"Choose from: {', '.join(self._gpus)}. For others, set cluster.catalogue."
             )
         return self._gpus[name]

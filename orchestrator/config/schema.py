@@ -101,8 +101,10 @@ class NodeGroup:
 @dataclass(frozen=True)
 class ClusterConfig:
     address: str | None = key(None, "A Ray address. Default: RAY_ADDRESS, else an embedded cluster")
-    nodes: Count | None = key(None, "Embedded, or planned for. Default: 1 with GPUs, else 2")
-    gpus_per_node: Count | None = key(None, "Default: the machine's GPUs, else 4 virtual ones")
+    nodes: Count | None = key(None, "Embedded, or planned for. Default: 1; 2 of virtual GPUs")
+    gpus_per_node: Count | None = key(
+        None, "Default: all, or 4 virtual; 8 in a plan for cluster.gpu"
+    )
     gpu_memory_gib: Positive | None = key(None, "How much of each GPU may be used, virtual or not")
     device: Literal["auto", "cuda", "cpu"] = key("auto", "cpu makes every GPU a virtual one")
     gpu: str | None = key(None, "A name in the GPU catalogue. Default: what is detected")
@@ -117,7 +119,10 @@ class ClusterConfig:
 class ElasticConfig:
     max_restarts: Natural = key(3, "Failures in a row, with no new step between, that are survived")
     wait_timeout_s: NonNegative | None = key(1800.0, "How long to wait for GPUs. null: for ever")
-    keep_pins: bool = key(False, "Keep pinned degrees after GPUs are lost, and wait for them")
+    keep_pins: bool = key(False, "Keep the preset and the pins in mid-run, and wait for GPUs")
+    min_gpus: Count | None = key(None, "With fewer, save and wait. Default: whatever fits")
+    max_gpus: Count | None = key(None, "Use no more, and ask Ray's autoscaler for so many")
+    hang_timeout_s: Positive = key(30.0, "Silence from a worker or a node that counts as a hang")
 
 
 @dataclass(frozen=True)

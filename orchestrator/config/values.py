@@ -76,6 +76,9 @@ def build(values: Values) -> Config:
         raise UserError(
             f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
         )
+    least, most = config.elastic.min_gpus, config.elastic.max_gpus
+    if least and most and least > most:
+        raise UserError(f"elastic.min_gpus={least} is above elastic.max_gpus={most}. Lower it.")
     cluster = config.cluster
     if cluster.groups and (cluster.gpu or cluster.nodes or cluster.gpus_per_node):
         raise UserError(
@@ -100,7 +103,9 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
     try:
         return _convert(value, kind)
     except ValueError:
-        raise UserError(f"{name} must be {_describe(kind)}, not {show(value)}.") from None
+        quoted = isinstance(value, str) and value.replace(".", "").isdigit()
+        given = f'the text "{value}"' if quoted else show(value)
+        raise UserError(f"{name} must be {_describe(kind)}, not {given}.") from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -137,7 +142,7 @@ def _convert(value: Any, kind: Any) -> Any:
             kinds = [args[0]] * len(value) if args[-1] is ... else args
             return tuple(_convert(*pair) for pair in zip(value, kinds, strict=True))
     elif isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        return build_record(kind, value, show(value))
+        return build_record(kind, value, f"the group {show(value)}")
     elif type(value) is (origin or kind) and value != "":
         return value
     elif {kind, type(value)} == {int, float} and float(value).is_integer():  # 1e3 steps, or lr=1

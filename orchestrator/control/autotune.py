@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
+from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.survey import Survey
-from orchestrator.cluster.team import NotPlaced, Team, TeamFailed
+from orchestrator.cluster.team import Team
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
 from orchestrator.control import policy
@@ -52,37 +53,39 @@ def autotune(config: Config, display: Display) -> list[Trial]:
         from orchestrator.control.workload import workload
         from orchestrator.engine.model import find_model
 
+        display.say("Preparing the data, starting workers and measuring the cluster.")
         model = find_model(config.model)
         job = prepare(config, model, folder)
         work = workload(job, model)
         if embedded:  # refused now, if it is to be
             choose(work, embedded, config.strategy)
-        with connect(config.cluster):
-            nodes = Inventory(config, shared_paths(job), Survey().measured).take()
+        with connect(config.cluster), Crew(job.model) as crew:
+            nodes = Inventory(config, shared_paths(job), Survey(crew).measured).take().nodes
             display.say(
                 "\n".join(dict.fromkeys(f"{n.gpus} × {n.gpu}: {n.links}" for n in nodes)), "Nodes"
             )
             plan = choose(work, nodes, config.strategy, config.autotune.layouts - 1)
-            trials = [_try(job, one, display) for one in (plan.estimate, *plan.runners_up)]
+            trials = [_try(job, crew, one, display) for one in (plan.estimate, *plan.runners_up)]
     if all(trial.failure for trial in trials):
         raise RunFailed(f"No layout could be timed. The first failed so: {trials[0].failure}")
     return sorted(trials, key=lambda trial: trial.step_seconds or float("inf"))
 
 
-def _try(job: Job, estimate: Estimate, display: Display) -> Trial:
+def _try(job: Job, crew: Crew, estimate: Estimate, display: Display) -> Trial:
     from orchestrator.engine.probe import time_steps
 
     layout = estimate.layout
     display.say(f"{layout}, micro-batch {layout.micro_batch}", "Timing")
     job = replace(job, config=policy.with_precision(job.config, estimate.nodes))
     trial = Trial(layout, estimate.step_seconds)
-    try:
-        with Team(layout, estimate.nodes) as team:
-            seconds, peak = team.call(time_steps, job, job.config.autotune.steps)
-    except NotPlaced as error:
-        return replace(trial, failure=str(error))
-    except TeamFailed as error:
-        if error.failure.cause == "bad_request":
-            raise UserError(error.failure.detail) from None
-        return replace(trial, failure=error.failure.detail)
+    failure, result = crew.staff(estimate.nodes), None
+    if not failure:
+        team = Team(crew, layout, estimate.nodes, job.config.elastic.hang_timeout_s)
+        ending = team.call(time_steps, job, job.config.autotune.steps)
+        failure, result = ending.failure, ending.result
+    if failure and failure.cause == "bad_request":
+        raise UserError(failure.detail)
+    if failure or not result:
+        return replace(trial, failure=failure.detail if failure else "It gave no result.")
+    seconds, peak = result
     return replace(trial, step_seconds=seconds, peak_memory_gib=peak)

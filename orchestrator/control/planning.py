@@ -1,11 +1,14 @@
 """`plan`: what a run would do, found with no worker, no weights and no tokens."""
 
 import math
+import os
 from dataclasses import replace
+from pathlib import Path
 
 from orchestrator.config.schema import ClusterConfig, Config
 from orchestrator.config.values import changed
 from orchestrator.data import files
+from orchestrator.data.tokenizer import has_tokenizer
 from orchestrator.planner import rules
 from orchestrator.planner.choose import NothingFits, choose
 from orchestrator.planner.hardware import Node, as_measured, as_told, described_nodes
@@ -20,7 +23,9 @@ def plan(config: Config) -> Plan:
     config = changed(config, {})  # a Config that was made by hand is checked too
     files.look_over(config.data)
     rules.least_degrees(config.strategy)
-    described = [] if config.cluster.address else described_nodes(config.cluster)
+    sized = config.cluster.nodes or config.cluster.gpus_per_node or config.cluster.groups
+    attached = config.cluster.address or (os.environ.get("RAY_ADDRESS") and not sized)
+    described = [] if attached else described_nodes(config.cluster)
 
     # These import torch, which takes seconds.
     from orchestrator.control.prepare import sequence_length
@@ -29,7 +34,7 @@ def plan(config: Config) -> Plan:
 
     model = find_config(config.model)
     config = changed(config, {"data.seq_len": sequence_length(config, model)})
-    work, checked = preview(config, model)
+    work, warning = preview(config, model)
     nodes = described or _nodes_at_hand(config)
     try:
         found = choose(work, nodes, config.strategy, RUNNERS_UP)
@@ -37,8 +42,9 @@ def plan(config: Config) -> Plan:
         if not rules.is_all_pinned(config.strategy):
             raise
         found = error.nearest
-    unchecked = "" if checked else " No split of this family could be checked."
-    return replace(found, steps=_steps(config), reason=found.reason + unchecked)
+    if found.nodes[0].virtual:
+        warning += " To plan for real GPUs, set cluster.gpu."
+    return replace(found, steps=_steps(config), reason=found.reason + warning)
 
 
 def _nodes_at_hand(config: Config) -> list[Node]:
@@ -49,7 +55,7 @@ def _nodes_at_hand(config: Config) -> list[Node]:
     if not address_of(config.cluster):
         return _with_local_gpus_measured(embedded_nodes(config.cluster), config.cluster)
     with connect(config.cluster):
-        return Inventory(config, (), Survey().measured).take()
+        return Inventory(config, (), Survey().measured).take().nodes
 
 
 def _with_local_gpus_measured(nodes: list[Node], config: ClusterConfig) -> list[Node]:
@@ -68,5 +74,7 @@ def _steps(config: Config) -> int | None:
     if config.train.steps or not config.data.path or not config.data.pack:
         return config.train.steps
     size = sum(path.stat().st_size for path in files.paths_of(config.data))
-    tokens = (config.train.epochs or 1) * size / (BYTES_PER_TOKEN if config.model.path else 1)
+    folder = Path(config.model.path) if config.model.path else None
+    reads_bytes = not folder or (folder.is_dir() and not has_tokenizer(folder))
+    tokens = (config.train.epochs or 1) * size / (1 if reads_bytes else BYTES_PER_TOKEN)
     return math.ceil(tokens / (config.train.global_batch * int(config.data.seq_len)))

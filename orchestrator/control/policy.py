@@ -4,19 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from orchestrator.config.schema import Config, ElasticConfig, Kind, StrategyConfig
+from orchestrator.config.schema import Config, ElasticConfig, StrategyConfig
 from orchestrator.config.values import changed
+from orchestrator.config.words import counted
 from orchestrator.planner import rules
 from orchestrator.planner.choose import ClusterTooSmall, NothingFits, choose
 from orchestrator.planner.hardware import Node
+from orchestrator.planner.placement import capacity
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from strategies import Layout
 
 WORTH_A_TRY = 1.15
-SURVIVED = ("worker_died", "node_died")
-DEGREES_BY_RELEASE: tuple[Kind, ...] = ("shard", "ep", "dp", "cp", "pp", "tp")
+WORTH_A_RESIZE = 0.95
+"""Of the step time."""
+SURVIVED = ("worker_died", "node_died", "hang")
+DEGREES_BY_RELEASE = ("shard", "ep", "dp", "cp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
+MEANS_BY_COST = ("micro_batch", "pp_schedule", "sequence_parallel", "recompute", "zero")
+"""And those that stand in the way of saving memory."""
+OFFLOADS = ("none", "cpu", "disk")
 
 
 def should_restart(cause: str, failures_in_a_row: int, elastic: ElasticConfig) -> bool:
@@ -29,6 +36,14 @@ def is_hopeless(strategy: StrategyConfig, largest_node: int) -> bool:
     return strategy.tp != "auto" and 0 < largest_node < strategy.tp
 
 
+def is_worth_a_resize(new: Plan, current: Plan) -> bool:
+    """Virtual GPUs stand in for real ones, so more of them count as faster."""
+    if new.nodes[0].virtual:
+        old, fresh = ((OFFLOADS.index(p.layout.offload), -p.layout.gpus) for p in (current, new))
+        return fresh < old
+    return new.estimate.step_seconds < WORTH_A_RESIZE * current.estimate.step_seconds
+
+
 def with_precision(config: Config, nodes: Sequence[Node]) -> Config:
     """It is chosen once, when a run first meets its GPUs."""
     if config.train.precision != "auto":
@@ -37,7 +52,38 @@ def with_precision(config: Config, nodes: Sequence[Node]) -> Config:
     return changed(config, {"train.precision": "fp32" if nodes[0].virtual else half})
 
 
-def first_plan(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> Plan:
+def replan(
+    work: Workload,
+    nodes: Sequence[Node],
+    strategy: StrategyConfig,
+    elastic: ElasticConfig,
+    first: Layout | None = None,
+) -> Plan:
+    """At the start pins are orders. In mid-run they are preferences, unless they are to be kept.
+
+    `first` is the layout that the run began with.
+    """
+    if (free := capacity(nodes, 1)) < (elastic.min_gpus or 0):
+        raise ClusterTooSmall(
+            f"The cluster has {counted(free, 'free GPU')}, and elastic.min_gpus is "
+            f"{elastic.min_gpus}.",
+            elastic.min_gpus,
+        )
+    if not first:
+        return _first_plan(work, nodes, strategy)
+    if not elastic.keep_pins:
+        # Offload costs the most, so a run that began without it comes to it last.
+        sparing = replace(strategy, offload="none") if first.offload == "none" else strategy
+        for wish in _loosened(sparing, nodes):
+            try:
+                return choose(work, nodes, wish, advise=False)
+            except ClusterTooSmall:
+                continue
+        strategy = StrategyConfig(offload_dir=strategy.offload_dir)
+    return choose(work, nodes, strategy)
+
+
+def _first_plan(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> Plan:
     """Whoever pins every degree may try a layout that is too large only by the estimate's error."""
     try:
         return choose(work, nodes, strategy)
@@ -48,43 +94,31 @@ def first_plan(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) 
         raise
 
 
-def replan(
-    work: Workload,
-    nodes: Sequence[Node],
-    strategy: StrategyConfig,
-    elastic: ElasticConfig,
-    previous: Layout | None,
-) -> Plan:
-    """At the start pins are orders. In mid-run they are preferences, unless they are to be kept."""
-    if not previous:
-        return first_plan(work, nodes, strategy)
-    *stricter, loosest = [strategy] if elastic.keep_pins else _loosened(strategy)
-    for wish in stricter:
-        try:
-            return _noting_changes(choose(work, nodes, wish), previous)
-        except ClusterTooSmall:
-            continue
-    return _noting_changes(choose(work, nodes, loosest), previous)
-
-
-def _loosened(strategy: StrategyConfig) -> Iterator[StrategyConfig]:
+def _loosened(strategy: StrategyConfig, nodes: Sequence[Node]) -> Iterator[StrategyConfig]:
+    """First only as far as the GPUs that are left ask. Then further, for memory."""
+    degrees = [name for name in DEGREES_BY_RELEASE if rules.pin(strategy, name)]
+    while degrees and rules.against_cluster(rules.least_degrees(strategy), nodes):
+        strategy = _freed(strategy, degrees.pop(0))
     yield strategy
-    for axis in DEGREES_BY_RELEASE:
-        if getattr(strategy, axis) != "auto":
-            uses = strategy.uses
-            if uses != "auto" and axis not in uses and getattr(strategy, axis) > 1:
-                uses = (*uses, axis)
-            freed: dict[str, Any] = {"uses": uses, axis: "auto"}
-            yield (strategy := replace(strategy, **freed))
+    for name in (*MEANS_BY_COST, *degrees):
+        if getattr(strategy, name) != "auto":
+            yield (strategy := _freed(strategy, name))
 
 
-def _noting_changes(plan: Plan, previous: Layout | None) -> Plan:
+def _freed(strategy: StrategyConfig, name: str) -> StrategyConfig:
+    """A degree that was above 1 stays asked for."""
+    freed: dict[str, Any] = {name: "auto"}
+    if name in DEGREES_BY_RELEASE and getattr(strategy, name) > 1 and strategy.uses != "auto":
+        freed["uses"] = tuple(dict.fromkeys((*strategy.uses, name)))
+    return replace(strategy, **freed)
+
+
+def noting_changes(plan: Plan, previous: Layout | None) -> Plan:
     changes = [
         f"{field.name} from {before} to {after}"
         for field in fields(Layout)
         if previous and field.name != "stages"
         if (before := getattr(previous, field.name)) != (after := getattr(plan.layout, field.name))
     ]
-    return (
-        replace(plan, reason=f"{plan.reason} Changed: {', '.join(changes)}.") if changes else plan
-    )
+    note = f" Changed: {', '.join(changes)}." if changes else ""
+    return replace(plan, reason=plan.reason + note)

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
-from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.inventory import Inventory, ask_autoscaler
+from orchestrator.cluster.scout import Scout
 from orchestrator.cluster.survey import Survey
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
 from orchestrator.config.words import counted, parameters
 from orchestrator.control import policy
+from orchestrator.control.journal import Journal
 from orchestrator.control.stop import Stop
 from orchestrator.control.supervisor import Supervisor
 from orchestrator.data import files
@@ -63,22 +66,21 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
             "for. Raise train.steps or train.epochs."
         )
     if embedded and saved < job.steps:  # no GPUs will come, so what does not fit is refused now
-        policy.first_plan(work, embedded, config.strategy)
+        policy.replan(work, embedded, config.strategy, config.elastic)
     _introduce(job, model, work, display)
 
-    supervisor = Supervisor(job, work, folder, display, stop)
-    supervisor.step = saved
+    journal = Journal(folder, display, saved)
     try:
         with stop.listening():
             if saved < job.steps:
-                _train(supervisor, embedded, display)
+                job = _train(job, work, embedded, journal, stop)
             if (saved := _saved_step(job)) == job.steps:
-                _export(supervisor.job, model, folder)
+                _export(job, model, folder)
     except BaseException as error:
-        if supervisor.has_begun:
+        if journal.has_begun:
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             with suppress(OSError):
-                folder.event(supervisor.step, "finish", status=status)
+                folder.event(journal.step, "finish", status=status)
         if isinstance(error, OSError | SafetensorError):
             raise RunFailed(
                 f"Cannot write the run's files: {error}. Its checkpoints are intact. "
@@ -94,17 +96,17 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
         "done" if done else "stopped",
         None if done else stop.signal,
     )
-    if supervisor.has_begun or folder.saved_config:
+    if journal.has_begun or folder.saved_config:
         folder.event(saved, "finish", status=result.status)
         _conclude(result, display)
     return result
 
 
-def _train(supervisor: Supervisor, embedded: list[Node], display: Display) -> None:
+def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, stop: Stop) -> Job:
+    """Returns the job with its precision settled."""
     from orchestrator.control.prepare import shared_paths
 
-    job = supervisor.job
-    config = job.config
+    config, display = job.config, journal.display
     if embedded:
         sizes = " and ".join(map(str, dict.fromkeys(node.gpus for node in embedded)))
         kind = "virtual GPU" if embedded[0].virtual else "GPU"
@@ -112,9 +114,17 @@ def _train(supervisor: Supervisor, embedded: list[Node], display: Display) -> No
         display.say(f"embedded: {counted(len(embedded), 'node')} of {sizes} {kind}", "Cluster")
     else:
         display.say(f"attaching to {address_of(config.cluster)}", "Cluster")
-    with job.shelf.marked() as marker, connect(config.cluster):
+    with job.shelf.marked() as marker, connect(config.cluster), Crew(job.model) as crew:
         survey = Survey(even_loopback=False)
-        supervisor.run(Inventory(config, [marker, *shared_paths(job)], survey.measured))
+        inventory = Inventory(config, [marker, *shared_paths(job)], survey.measured)
+        with Scout(inventory, crew.count) as scout:
+            supervisor = Supervisor(job, work, crew, scout, journal, stop)
+            try:
+                supervisor.run()
+            finally:
+                ask_autoscaler(0)
+                job.shelf.discard_drafts()
+    return supervisor.job
 
 
 def _saved_step(job: Job) -> int:

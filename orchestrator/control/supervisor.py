@@ -1,153 +1,199 @@
-"""The elastic loop: take inventory, plan, place, train, and go round again after a failure."""
+"""The elastic loop: plan, form groups, fill the state, train, and go round again after an event."""
 
 import signal
 import time
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
-from orchestrator.cluster.inventory import Inventory
-from orchestrator.cluster.team import NotPlaced, Team
-from orchestrator.cluster.worker import Failure, Orders
-from orchestrator.config.words import counted, numbered
+from orchestrator.cluster import rescue
+from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.orders import Failure, Orders
+from orchestrator.cluster.scout import Scout
+from orchestrator.cluster.team import Team
 from orchestrator.control import policy
+from orchestrator.control.history import LEFT_OUT_SECONDS, STRIKES, History
+from orchestrator.control.journal import Journal
+from orchestrator.control.staffing import Staffing
 from orchestrator.control.stop import Stop
-from orchestrator.engine.job import Job, Ready, Report, Saved, Stepped
-from orchestrator.planner.choose import ClusterTooSmall
+from orchestrator.engine.job import Job, Protected, Ready, Report, Saved, Stepped, Straggling
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
-from orchestrator.record.display import Display
-from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import RunFailed
-from strategies import Layout, UserError
-
-INVENTORY_SECONDS = 1.0
+from orchestrator.state.ledger import Whole
+from strategies import UserError
 
 
 class Supervisor:
     def __init__(
-        self, job: Job, work: Workload, folder: RunFolder, display: Display, stop: Stop
+        self, job: Job, work: Workload, crew: Crew, scout: Scout, journal: Journal, stop: Stop
     ) -> None:
         self.job = job
-        self.step = 0
-        """The step that the workers last finished."""
-        self.has_begun = False
-        self._work, self._folder, self._display, self._stop = work, folder, display, stop
-        self._layout: Layout | None = None
-        self._furthest = self._saved = 0
-        self._failures_in_a_row = 0
-        self._stepping = False
+        self._crew, self._journal, self._stop = crew, journal, stop
+        self._history = History()
+        self._staffing = Staffing(job.config, work, crew, scout, self._history, self._not_started)
+        self._patience = job.config.elastic.hang_timeout_s
+        self._plan: Plan | None = None
+        self._team: Team | None = None
+        self._in_memory: Whole | None = None
+        """Between two generations: the newest state that the holders have."""
+        self._has_stepped = self._is_ready = False
 
-    def run(self, inventory: Inventory) -> None:
+    def run(self) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
-        while plan := self._wait_for_plan(inventory):
-            team = Team(plan.layout, plan.nodes)
-            try:
-                with team:
-                    self._train(team, plan)
-                failure = team.failure
-            except NotPlaced as error:
-                failure = Failure("worker_died", f"A worker could not be started: {error}")
-            finally:
-                self._display.end_steps()
-                self.job.shelf.discard_drafts()
-            if not failure and (self._stop.wanted or self._saved == self.job.steps):
-                return
-            self._survive(failure or Failure("worker_died", "Rank 0 died before its last report."))
+        journal = self._journal
+        try:
+            while plan := self._staffing.next_plan(self._stop, journal.display, self._save):
+                team = self._start(plan)
+                self._train(team, plan)
+                failure = self._end(team)
+                if self._stop.wanted or self._step_in_hand == self.job.steps:
+                    break
+                if failure:
+                    self._survive(failure, plan)
+        except RunFailed:
+            self._save()
+            raise
+        finally:
+            journal.display.end_steps()
+        self._save()
 
-    def _wait_for_plan(self, inventory: Inventory) -> Plan | None:
-        config, said, since = self.job.config, "", time.monotonic()
-        patience = config.elastic.wait_timeout_s
-        while not self._stop.signal and not (said and self._stop.wanted):
-            nodes = inventory.take()
-            try:
-                return policy.replan(
-                    self._work, nodes, config.strategy, config.elastic, self._layout
-                )
-            except ClusterTooSmall as problem:
-                if not self._layout and policy.is_hopeless(
-                    config.strategy, inventory.largest_node()
-                ):
-                    raise
-                if patience is not None and time.monotonic() - since >= patience:
-                    raise (RunFailed if self._layout else UserError)(
-                        f"{problem} The run waited for elastic.wait_timeout_s={patience:g}."
-                    ) from None
-                if str(problem) != said:
-                    self._display.say(said := str(problem), "Waiting")
-            time.sleep(INVENTORY_SECONDS)
-        return None
+    def _start(self, plan: Plan) -> Team:
+        crew, staffing, previous = self._crew, self._staffing, self._plan
+        self.job = replace(self.job, config=policy.with_precision(self.job.config, plan.nodes))
+        staffing.work = replace(staffing.work, precision=self.job.config.train.precision)
+        staffing.first = staffing.first or plan.layout
+        if previous and plan.layout.gpus > previous.layout.gpus:
+            self._history.grew(time.monotonic())
+        self._plan = plan = policy.noting_changes(plan, previous.layout if previous else None)
+
+        keepers = staffing.keepers(plan)
+        crew.holders.ensure(keepers if plan.has_host_room else ())
+        team = Team(crew, plan.layout, plan.nodes, self._patience)
+        if self._team:
+            for spare in set(crew.hands) & set(self._team.hands) - set(team.hands):
+                spare.actor.rest.remote(self._team.generation)
+        self._team, self._has_stepped, self._is_ready = team, False, False
+        self._journal.plan(self.job, plan, team.workers())
+        orders = Orders(
+            self.job,
+            self._origin,
+            uuid.uuid4().hex[:8],
+            plan.has_host_room,
+            time.monotonic() - self._journal.saved_at if previous else 0.0,
+            dict(crew.holders.actors),
+        )
+        team.train(orders, rescue.vaults(keepers))
+        return team
 
     def _train(self, team: Team, plan: Plan) -> None:
-        self._begin(plan)
-        self._announce(plan, team)
-        start, attempt = self.job.shelf.newest(), uuid.uuid4().hex[:8]
-        team.start(Orders(self.job, plan.layout, plan.nodes[0].virtual, start, attempt))
-        self._stepping = asked_to_stop = False
-        while team.is_training:
+        asked = None
+        while team.is_working:
             for report in team.poll():
-                self._record(report)
-            if self._stop.signal and not self._stepping:
-                return  # there is nothing to save yet
-            if self._stop.wanted and not asked_to_stop:
-                asked_to_stop = True
-                team.request_stop()
-                cause = "Ctrl-C again quits at once" if self._stop.signal == signal.SIGINT else ""
-                self._display.say(f"Saving and stopping. {cause}".strip())
+                self._record(report, plan)
+            if self._stop.signal and not self._is_ready:
+                return  # there is nothing new to save
+            if self._stop.wanted and asked != "stop":
+                team.ask_to(asked := "stop")
+                again = " Ctrl-C again quits at once." * (self._stop.signal == signal.SIGINT)
+                self._journal.display.say(f"Saving and stopping.{again}")
+            # New workers warm up only once the run is under way, so as not to slow a recovery.
+            elif not asked and self._has_stepped and self._staffing.wants_a_pause(plan):
+                team.ask_to(asked := "pause")
 
-    def _begin(self, plan: Plan) -> None:
-        self.job = replace(self.job, config=policy.with_precision(self.job.config, plan.nodes))
-        self._work = replace(self._work, precision=self.job.config.train.precision)
-        self._folder.begin(self.job.config)
-        self.has_begun, self._layout = True, plan.layout
+    def _end(self, team: Team) -> Failure | None:
+        """Afterwards the state that the next generation starts from is safe."""
+        journal = self._journal
+        journal.paused()
+        failure = team.end()
+        assert self._plan
+        for report in team.last_reports():
+            self._record(report, self._plan)
+        self.job.shelf.discard_drafts()
+        self._in_memory = None
+        if failure:
+            journal.failure(failure, shown=failure.cause not in ("error", "bad_request"))
+            self._refuse(failure)
+        if (
+            failure
+            or not (self._stop.wanted or journal.saved == self.job.steps)
+            or not self._is_ready
+        ):
+            self._in_memory = rescue.rescue(self._crew, team, journal.furthest, self._patience)
+            journal.catch_up(self._in_memory.recent if self._in_memory else ())
+        return failure
 
-    def _announce(self, plan: Plan, team: Team) -> None:
-        layout, workers = plan.layout, team.workers()
-        self._folder.write_plan(replace(plan, steps=self.job.steps).to_dict())
-        self._folder.event(
-            self.step, "plan", layout=layout.to_dict(), reason=plan.reason, workers=workers
-        )
-
-        def layers(pp_rank: int) -> str:
-            return numbered("layer", layout.layers_on(pp_rank))
-
-        kind = "virtual GPU" if plan.nodes[0].virtual else "GPU"
-        title = (
-            f"{layout}, on {counted(layout.gpus, kind)}, "
-            f"in {self.job.config.train.precision}, micro-batch {layout.micro_batch}"
-        )
-        self._display.plan(title, plan.reason, list(map(layers, range(layout.pp))), workers)
-
-    def _record(self, report: Report) -> None:
+    def _record(self, report: Report, plan: Plan) -> None:
         match report:
             case Ready(step):
-                self.step, self._stepping = step, True
-                if step:
-                    self._folder.event(step, "restore", source="checkpoint")
-                    self._display.say(f"Going on from the checkpoint of step {step}.")
+                self._is_ready = True
+                self._journal.restored(step, from_memory=isinstance(self._origin, Whole))
             case Stepped(metrics):
-                self.step = metrics["step"]
-                if self.step > self._furthest:
-                    self._furthest, self._failures_in_a_row = self.step, 0
-                self._folder.metrics(metrics)
-                self._display.step(metrics, self.job.steps)
-            case Saved(draft, progress):
-                path = self.job.shelf.publish(draft, progress)
-                self._saved = progress.step
-                self._folder.event(progress.step, "checkpoint", path=str(path))
+                if self._journal.stepped(metrics, self.job.steps):
+                    self._has_stepped = True
+                    self._history.made_progress({node.id for node in plan.nodes})
+            case Protected():  # what the plan began from is needed no more
+                idle = self._crew.holders.actors.keys() - self._staffing.keepers(plan)
+                self._staffing.release(idle)
+            case Saved():
+                self._journal.checkpoint(self.job, report)
+            case Straggling():
+                self._journal.straggler(report)
 
-    def _survive(self, failure: Failure) -> None:
-        if failure.cause == "bad_request":
-            raise UserError(failure.detail)
-        self._failures_in_a_row += 1
-        if self.has_begun:
-            self._folder.event(self.step, "failure", cause=failure.cause, detail=failure.detail)
-        elastic = self.job.config.elastic
-        if policy.should_restart(failure.cause, self._failures_in_a_row, elastic):
-            self._display.say(f"{failure.detail} Planning again.", "Failure")
-        elif failure.cause in policy.SURVIVED:
+    @property
+    def _origin(self) -> Whole | Path | None:
+        """Memory, unless a checkpoint is newer or a holder has been lost since."""
+        whole, holders = self._in_memory, self._crew.holders.actors
+        if whole and whole.moment.step >= self._journal.saved and whole.keepers <= holders.keys():
+            return whole
+        return self.job.shelf.newest()
+
+    @property
+    def _step_in_hand(self) -> int:
+        return max(self._journal.saved, self._in_memory.moment.step if self._in_memory else 0)
+
+    def _save(self) -> None:
+        """From the holders, when no worker is training."""
+        whole, job = self._in_memory, self.job
+        if not whole or whole.moment.step <= self._journal.saved:
+            return
+        if whole.progress.bad_steps and whole.moment.step < job.steps:
+            return
+        draft = job.shelf.draft(whole.moment.step, uuid.uuid4().hex[:8])
+        if rescue.save(self._crew, whole, draft, self._patience):
+            self._journal.checkpoint(job, Saved(draft, whole.progress))
+
+    @staticmethod
+    def _refuse(failure: Failure) -> None:
+        """An error would only happen again."""
+        if failure.cause in ("error", "bad_request"):
+            raise (RunFailed if failure.cause == "error" else UserError)(failure.detail)
+
+    def _survive(self, failure: Failure, plan: Plan) -> None:
+        self._staffing.forget_target()
+        if failure.cause != "out_of_memory":
+            self._count(failure)
+            return
+        self._history.ran_out(plan.nodes, plan.estimate.memory["peak"])
+        if problem := self._staffing.problem():
+            raise RunFailed(f"It ran out of memory, and no layout takes clearly less. {problem}")
+
+    def _not_started(self, failure: Failure) -> None:
+        self._refuse(failure)
+        self._journal.failure(failure, shown=True)
+        self._count(failure)
+
+    def _count(self, failure: Failure) -> None:
+        history, elastic = self._history, self.job.config.elastic
+        history.failures_in_a_row += 1
+        for node in history.lost(failure.nodes, time.monotonic(), gone=failure.gone):
+            detail = (
+                f"The node {node[:8]} has failed {STRIKES} times with no step between. Unless it "
+                f"is the last, it is left out for {LEFT_OUT_SECONDS / 60:.0f} minutes."
+            )
+            self._journal.notice("node_left_out", "Node", detail, node=node)
+        if not policy.should_restart(failure.cause, history.failures_in_a_row, elastic):
             raise RunFailed(
-                f"{failure.detail} That is {self._failures_in_a_row} in a row with no new step, "
+                f"{failure.detail} That is {history.failures_in_a_row} in a row with no new step, "
                 f"and elastic.max_restarts is {elastic.max_restarts}."
             )
-        else:
-            raise RunFailed(failure.detail)

@@ -20,8 +20,8 @@ PREVIEW_LAYERS = 8
 _PREVIEWS: dict[str, tuple[Support, ModelShape]] = {}
 
 
-def preview(config: Config, model: Any) -> tuple[Workload, bool]:
-    """For `plan`, which checks only the model's first layers. Also: could they be checked?"""
+def preview(config: Config, model: Any) -> tuple[Workload, str]:
+    """For `plan`, which checks only the model's first layers. With a warning, if one is due."""
     masked = config.data.pack or _is_windowed(config, model)
     key = f"{masked} {model.to_json_string(use_diff=False)}"
     if key not in _PREVIEWS:  # so that many plans for one model take a moment each
@@ -31,7 +31,10 @@ def preview(config: Config, model: Any) -> tuple[Workload, bool]:
             shape_of(model, masked=masked),
         )
     support, shape = _PREVIEWS[key]
-    return _checked(config, model, support, shape), bool(support.reference)
+    warning = "" if support.reference else " No split of this family could be checked."
+    if config.data.pack and support.refusal("packing"):
+        warning += " It cannot keep packed documents apart, so a run needs data.pack=false."
+    return _checked(config, model, support, shape), warning
 
 
 def workload(job: Job, model: Model) -> Workload:
@@ -62,9 +65,8 @@ def _checked(config: Config, model: Any, support: Support, shape: ModelShape) ->
     if support.reference and (reason := support.refusal("training")):
         raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
     seq_len, train = int(config.data.seq_len), config.train
-    work = Workload(
-        shape, train.global_batch, seq_len, support.refusal, train.precision, _free_disk(config)
-    )
+    limits = config.elastic.max_gpus or inf, _free_disk(config)
+    work = Workload(shape, train.global_batch, seq_len, support.refusal, train.precision, *limits)
     if problem := rules.against_model(rules.least_degrees(config.strategy), work, config.strategy):
         raise UserError(problem)
     return work

@@ -19,8 +19,12 @@ class Tokenizer(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in TOKENIZER_FILES)
+
+
 def load_tokenizer(folder: Path | None) -> Tokenizer:
-    if folder and any((folder / name).exists() for name in TOKENIZER_FILES):
+    if folder and has_tokenizer(folder):
         return ModelTokenizer(folder)
     return ByteTokenizer()
 

@@ -54,7 +54,23 @@ class Saved:
     progress: Progress
 
 
-Report = Ready | Stepped | Saved
+@dataclass(frozen=True)
+class Protected:
+    """The plan's first snapshot is whole."""
+
+
+@dataclass(frozen=True)
+class Straggling:
+    rank: int
+    ratio: float
+    """Of its time to that of its peers."""
+
+
+Report = Ready | Stepped | Saved | Protected | Straggling
+
+
+class Halted(Exception):
+    """The driver has called this generation off."""
 
 
 class TrainingError(Exception):

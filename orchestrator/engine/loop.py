@@ -1,71 +1,100 @@
-"""A rank's life under one plan: fill the state, then step and save until the end or a stop."""
+"""A rank's life under one plan: step, snapshot and save, until the end or a request to leave."""
 
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 
-import torch
-
-from orchestrator.engine.job import Job, Ready, Report, Saved, Stepped, TrainingError
+from orchestrator.engine.job import Protected, Ready, Report, Stepped, TrainingError
+from orchestrator.engine.pace import Stragglers
+from orchestrator.engine.saver import Saver
+from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.state import checkpoint
-from strategies.grid import Grid
 
 BAD_STEPS_IN_A_ROW = 5
 
 
-def train(
-    job: Job,
-    grid: Grid,
-    start: Path | None,
-    attempt: str,
-    report: Callable[[Report], None],
-    should_stop: Callable[[], bool],
-) -> None:
+@dataclass
+class Loop:
     """Only rank 0 reports. Nothing waits for whoever reads the reports."""
-    tell = report if grid.rank == 0 else lambda _: None
-    trainer = Trainer(job, grid)
-    trainer.restore(start)
-    _wait_for_all(grid)
-    tell(Ready(trainer.progress.step))
 
-    every = job.config.checkpoint
-    saved_at = time.monotonic()
-    while trainer.progress.step < job.steps:
-        minutes = (time.monotonic() - saved_at) / 60
-        due = bool(every.every_minutes and minutes >= every.every_minutes)
-        metrics, asked = trainer.step(Requests(save=due, stop=should_stop()))
-        tell(Stepped(metrics))
-        progress = trainer.progress
-        is_last = progress.step == job.steps
-        if progress.bad_steps >= (min(2, job.steps) if is_last else BAD_STEPS_IN_A_ROW):
+    trainer: Trainer
+    attempt: str
+    report: Callable[[Report], None]
+    asked: Callable[[], Requests]
+    """What the driver wants of this rank."""
+    snapshots: Snapshots | None = None
+    saves_in_background: bool = True
+    unsaved_seconds: float = 0.0
+    """Of training under earlier plans, since the last checkpoint."""
+    stepping_since: float | None = None
+    """None in a phase that may take any time: the first step, a snapshot or a save."""
+
+    def run(self) -> None:
+        trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
+        trainer.wait_for_all()
+        self._tell(Ready(trainer.progress.step))
+        self._saved_at = time.monotonic() - self.unsaved_seconds
+        self._is_protected = False
+        with Saver(trainer) as saver:
+            while trainer.progress.step < trainer.job.steps:
+                metrics, asked = trainer.step(self._requests(saver))
+                self.stepping_since = None
+                self._tell(Stepped(metrics))
+                for report in stragglers.after_step(trainer.paces):
+                    self._tell(report)
+                self._refuse_a_bad_streak()
+                if self.snapshots:
+                    self.snapshots.recent.append(metrics)
+                self._save(saver, asked)
+                if asked.stop or asked.pause:
+                    return
+                self._snapshot(asked)
+                self.stepping_since = time.monotonic()
+
+    def _tell(self, report: Report) -> None:
+        if self.trainer.grid.rank == 0:
+            self.report(report)
+
+    def _requests(self, saver: Saver) -> Requests:
+        minutes, snapshots = self.trainer.job.config.checkpoint.every_minutes, self.snapshots
+        return self.asked()._replace(
+            save=bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes),
+            still_writing=saver.is_writing(),
+            still_copying=bool(snapshots and snapshots.vault.is_busy()),
+            no_snapshot_yet=not (snapshots and snapshots.is_due()),
+        )
+
+    def _refuse_a_bad_streak(self) -> None:
+        progress, steps = self.trainer.progress, self.trainer.job.steps
+        if progress.bad_steps >= (min(2, steps) if progress.step == steps else BAD_STEPS_IN_A_ROW):
             raise TrainingError(
                 f"The gradient was not finite in {progress.bad_steps} steps in a row, up to step "
                 f"{progress.step}. Lower optim.lr, and resume."
             )
-        on_the_step = every.every_steps and progress.step % every.every_steps == 0
+
+    def _save(self, saver: Saver, asked: Requests) -> None:
+        job, progress = self.trainer.job, self.trainer.progress
+        every, is_last = job.config.checkpoint.every_steps, progress.step == job.steps
+        leaves = is_last or asked.stop or asked.pause
+        # With no vault, a checkpoint is the only way to carry the state to the next plan.
+        carries = is_last or (asked.pause and not self.snapshots)
+        due = asked.save or asked.stop or bool(every and progress.step % every == 0)
         # After a bad step the weights are suspect, and must not push good checkpoints out.
-        if is_last or ((asked.save or asked.stop or on_the_step) and not progress.bad_steps):
-            tell(_save(trainer, job.shelf.draft(progress.step, attempt)))
-            saved_at = time.monotonic()
-        if asked.stop:
+        begins = carries or (due and not progress.bad_steps)
+        if saver.pending and (begins or leaves or not asked.still_writing):
+            self._tell(saver.finish())
+        if begins:
+            in_background = self.saves_in_background and not leaves
+            saver.begin(job.shelf.draft(progress.step, self.attempt), in_background=in_background)
+            self._saved_at = time.monotonic()
+            if not in_background:
+                self._tell(saver.finish())
+
+    def _snapshot(self, asked: Requests) -> None:
+        if not self.snapshots or asked.still_copying:
             return
-
-
-def _save(trainer: Trainer, draft: Path) -> Saved:
-    grid = trainer.grid
-    try:
-        checkpoint.write_boxes(draft, grid.rank, trainer.boxes(once=True))
-        _wait_for_all(grid)
-        if grid.rank == 0:
-            checkpoint.seal(draft, grid.layout.gpus)
-    except OSError as error:
-        raise TrainingError(
-            f"Cannot write a checkpoint to {draft.parent}: {error.strerror}. "
-            "The earlier ones are intact. Make room, and resume."
-        ) from None
-    return Saved(draft, trainer.progress)
-
-
-def _wait_for_all(grid: Grid) -> None:
-    grid["world"].all_reduce(torch.zeros(1, device=grid.device)).item()
+        if self.snapshots.last and not self._is_protected:
+            self._is_protected = True
+            self._tell(Protected())
+        if not asked.no_snapshot_yet and self.trainer.progress.step < self.trainer.job.steps:
+            self.snapshots.take()

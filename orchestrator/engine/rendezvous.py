@@ -1,37 +1,136 @@
-"""Joining the other ranks: over NCCL on real GPUs, and over gloo on virtual ones."""
+"""Joining the other ranks, and getting free of them: over NCCL on real GPUs, else over gloo."""
 
+import json
+import os
 import socket
+import stat
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from orchestrator.engine import torch_internals
+from orchestrator.engine.job import Halted
 from strategies import Layout
 from strategies.grid import TIMEOUT, Grid
 
 Address = str | tuple[str, int]
 """A file, for ranks on one machine, or the host and port of rank 0."""
+POLL_SECONDS = 0.003
 
 
-def join(
-    layout: Layout,
-    rank: int,
-    device: torch.device,
-    address: Address,
-    listener: socket.socket | None = None,
-) -> Grid:
-    """For a port, rank 0 brings the socket that listens. torch's own would listen everywhere."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    store: dist.Store
+class Meeting:
+    """One generation's process groups. `cut` is for another thread than the one that trains."""
+
+    def __init__(self, halted: threading.Event | None = None) -> None:
+        self._halted = halted or threading.Event()
+        self._is_nccl = False
+        self._sockets: list[socket.socket] = []
+
+    def join(
+        self,
+        layout: Layout,
+        rank: int,
+        device: torch.device,
+        address: Address,
+        listener: socket.socket | None = None,
+    ) -> Grid:
+        """For a port, rank 0 brings the listening socket. torch's own would listen everywhere."""
+        self._store = store = _open_store(address, layout.gpus, rank, listener)
+        members = {"rank": rank, "world_size": layout.gpus}
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            # Otherwise NCCL's watchdog ends the process when a peer is lost.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            self._is_nccl = True
+            dist.init_process_group("nccl", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
+            return Grid.form(layout, device)
+
+        self._store = store = _HaltableStore(store, self._halted)
+        before = {inode for inode, _ in _open_sockets()}
+        dist.init_process_group("gloo", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
+        grid = Grid.form(layout, device)
+        new = [line for inode, line in _open_sockets() if inode not in before]
+        self._sockets = _gloos_among(new, store, rank, layout.gpus)
+        if self._halted.is_set():  # a cut came too early to find them
+            raise Halted
+        return grid
+
+    def cut(self) -> None:
+        """Frees this rank from any collective that it waits in, even behind a frozen peer."""
+        if self._is_nccl:
+            torch_internals.abort_nccl()
+        for line in self._sockets:  # gloo's own `abort` does nothing
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+    def leave(self) -> None:
+        """Afterwards the process can join another meeting."""
+        self.cut()
+        torch_internals.forget_groups()
+        while self._sockets:
+            self._sockets.pop().close()
+
+
+def _open_store(
+    address: Address, ranks: int, rank: int, listener: socket.socket | None
+) -> dist.Store:
     if isinstance(address, str):
-        store = dist.FileStore(address, layout.gpus)
-    else:
-        descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(
-            *address, layout.gpus, rank == 0, TIMEOUT, master_listen_fd=descriptor
-        )
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=layout.gpus, timeout=TIMEOUT
+        return dist.FileStore(address, ranks)
+    descriptor = listener.detach() if listener and rank == 0 else None
+    return dist.TCPStore(
+        *address, ranks, rank == 0, TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
     )
-    return Grid.form(layout, device)
+
+
+class _HaltableStore(dist.Store):
+    """A rank that dies before it has joined would otherwise keep the rest waiting for its keys."""
+
+    def __init__(self, store: dist.Store, halted: threading.Event) -> None:
+        super().__init__()
+        self._store, self._halted = store, halted
+
+    def wait(self, keys: Sequence[str], _timeout: timedelta | None = None) -> None:
+        while not self._store.check(list(keys)):
+            if self._halted.wait(POLL_SECONDS):
+                raise Halted
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def add(self, key: str, value: int) -> int:
+        return self._store.add(key, value)
+
+
+def _open_sockets() -> Iterator[tuple[int, socket.socket]]:
+    """A duplicate of each TCP socket, which stays that socket whatever becomes of the original."""
+    for path in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):  # another thread may close it meanwhile
+            if stat.S_ISSOCK(os.fstat(int(path.name)).st_mode):
+                line = socket.socket(fileno=os.dup(int(path.name)))
+                if line.family in (socket.AF_INET, socket.AF_INET6):
+                    yield os.fstat(line.fileno()).st_ino, line
+
+
+def _gloos_among(
+    sockets: list[socket.socket], store: dist.Store, rank: int, ranks: int
+) -> list[socket.socket]:
+    """Ray opens sockets too. Gloo's are those to or from a port that a rank began to listen on."""
+    listening = [s for s in sockets if s.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)]
+    store.set(f"ports/{rank}", json.dumps([line.getsockname()[:2] for line in listening]))
+    ports = {tuple(end) for n in range(ranks) for end in json.loads(store.get(f"ports/{n}"))}
+
+    def is_gloos(line: socket.socket) -> bool:
+        with suppress(OSError):  # it listens, or its peer has gone
+            return bool({line.getsockname()[:2], line.getpeername()[:2]} & ports)
+        return False
+
+    return list(filter(is_gloos, sockets))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +13,16 @@ from orchestrator.data.files import IGNORED
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine import optimizer
 from orchestrator.engine.batches import micro_batches
-from orchestrator.engine.job import Job
+from orchestrator.engine.job import Halted, Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.model import DTYPES
+from orchestrator.engine.pace import Pace
 from orchestrator.state.boxes import MODEL, Box, Source
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.pretrained import Pretrained
 from orchestrator.state.seeded import Seeded
 from orchestrator.state.shelf import Progress
+from orchestrator.state.snapshot import Snapshot
 from strategies import balance, gradients
 from strategies.batch import MicroBatch
 from strategies.compose import compose
@@ -36,14 +38,24 @@ class Requests(NamedTuple):
 
     save: bool = False
     stop: bool = False
+    pause: bool = False
+    """For a new plan."""
+    still_writing: bool = False
+    """The last checkpoint."""
+    still_copying: bool = False
+    """The last snapshot."""
+    no_snapshot_yet: bool = False
 
 
 class Trainer:
     """Every rank of the grid makes the same calls in the same order."""
 
-    def __init__(self, job: Job, grid: Grid) -> None:
-        self.job, self.grid = job, grid
+    def __init__(self, job: Job, grid: Grid, halted: Callable[[], bool] = lambda: False) -> None:
+        self.job, self.grid, self._halted = job, grid, halted
         self.progress = Progress()
+        self.is_intact = False
+        """Whether the boxes hold exactly the state after `progress.step`."""
+        self.paces: list[float] = []
         self._sequences = Sequences(job.tokens)
         config, offloaded = job.config, grid.layout.offload != "none"
         self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
@@ -54,6 +66,7 @@ class Trainer:
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
         if not offloaded:
             self.meter.adopt(box.data for box in self.boxes())
+        self._pace = Pace(self.stages[0])
         self._balance = balance.coefficient(self.stages[0].model)
         for stage in self.stages:
             fix_frequencies(stage.model, job.seq_len)
@@ -71,19 +84,26 @@ class Trainer:
             for name, buffer in stage.kept_buffers(once=once).items():
                 yield Box.whole(MODEL + name, buffer)
 
-    def restore(self, checkpoint: Path | None) -> None:
-        """Fills the state from a checkpoint or, without one, as it is at the start of the run."""
-        job = self.job
-        source: Source
-        if checkpoint:
-            source = saved = Checkpoint(checkpoint)
-            self.progress = saved.progress
+    def restore(self, origin: Snapshot | Path | None) -> None:
+        """Fills the state from memory, from a checkpoint or as it is at the start of the run."""
+        if isinstance(origin, Snapshot):
+            self.progress = origin.progress
+            origin.fill_all(self.boxes())
         else:
-            seed = job.config.train.seed
-            source = Pretrained(job.model, job.weights) if job.weights else Seeded(job.model, seed)
-            self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
-        for box in self.boxes(moments=bool(checkpoint)):
-            source.fill(box)
+            source = self._open(origin)
+            for box in self.boxes(moments=bool(origin)):
+                source.fill(box)
+        self.is_intact = True
+
+    def _open(self, checkpoint: Path | None) -> Source:
+        job = self.job
+        if checkpoint:
+            saved = Checkpoint(checkpoint)
+            self.progress = saved.progress
+            return saved
+        self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
+        seed = job.config.train.seed
+        return Pretrained(job.model, job.weights) if job.weights else Seeded(job.model, seed)
 
     def step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         """Returns the step's metrics and all ranks' requests, the same on every rank."""
@@ -102,17 +122,20 @@ class Trainer:
         squared_norm = self._finish_gradients()
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
-        loss, aux_loss, squares, peaks, saves, stops = self._tell_all(
-            *sums, squared_norm, self.meter.take_peak(), *asked
+        loss, aux_loss, squares, peaks, self.paces, *requests = self.tell_all(
+            *sums, squared_norm, self.meter.take_peak(), self._pace.seconds, *asked
         )
+        self._pace.end_step()
 
         norm = math.sqrt(sum(squares)) / scale
         finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
+        self.is_intact = False
         if finite:
             excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
             self._adam.update(lr, self.progress.updates, scale * excess)
         self._adam.clear_gradients()
         self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
+        self.is_intact = True
 
         seconds, tokens = time.perf_counter() - started, sum(len(row.ids) for row in rows)
         metrics = {
@@ -131,7 +154,7 @@ class Trainer:
         metrics |= {} if self._balance is None else {"aux_loss": sum(aux_loss) / len(rows)}
         metrics |= {"loss_scale": scale} if self._scaled else {}
         metrics |= {} if finite else {"skipped": True}
-        return metrics, Requests(save=any(saves), stop=any(stops))
+        return metrics, Requests(*map(any, requests))
 
     def _forward_and_backward(
         self, batches: list[MicroBatch], per_token: float, per_row: float
@@ -159,10 +182,16 @@ class Trainer:
         gradients.add_up_partial(held, self.grid)
         return gradients.squared_norm(held, self.grid, self._store)
 
-    def _tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
+    def tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
         """Each of the numbers as every rank has it."""
         device = self.grid.device
         mine = torch.stack(
             [torch.as_tensor(n, dtype=torch.float64, device=device) for n in numbers]
         )
-        return self.grid["world"].all_gather(mine[None]).T.tolist()
+        told = self.grid["world"].all_gather(mine[None]).T.tolist()
+        if self._halted():  # an aborted collective of NCCL ends with garbage, and with no error
+            raise Halted
+        return told
+
+    def wait_for_all(self) -> None:
+        self.tell_all(0)

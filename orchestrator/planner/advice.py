@@ -29,7 +29,8 @@ def no_room_for_ranks(least: rules.Degrees, nodes: Sequence[Node]) -> str:
     return f"The pins need {rules.gpus(least)} GPUs, and {len(nodes)} nodes cannot hold them."
 
 
-def nothing_fits(search: Search, miss: Estimate) -> str:
+def nothing_fits(search: Search, miss: Estimate) -> tuple[str, int | None]:
+    """The message, and how many GPUs would do."""
     floor, peak = miss.pool.floor, miss.memory["peak"]
     if peak > floor.gpu_memory:
         over = f"{in_bytes(peak)} of a GPU that has room for {in_bytes(floor.gpu_memory)}"
@@ -46,13 +47,15 @@ def nothing_fits(search: Search, miss: Estimate) -> str:
             "A pipeline only cuts between layers, so PP alone cannot help. TP or ZeRO with "
             "offload may."
         )
-    remedies = [*_other_strategy(search), *_more_gpus(search, miss), *_shorter(search, miss)]
+    gpus, more = _more_gpus(search, miss)
+    remedies = [*_other_strategy(search), *more, *_shorter(search, miss)]
     lines.append(
         "It would fit with " + ", or with ".join(remedies) + "."
         if remedies
-        else "Neither more of these GPUs nor shorter sequences would do. It needs larger ones."
+        else "More such nodes would not do, nor would shorter sequences. It needs larger GPUs, or "
+        "more of them in a node."
     )
-    return "\n".join(lines)
+    return "\n".join(lines), gpus
 
 
 def _fits(search: Search) -> bool:
@@ -61,11 +64,20 @@ def _fits(search: Search) -> bool:
 
 
 def _other_strategy(search: Search) -> Iterator[str]:
-    if search.strategy != StrategyConfig() and _fits(replace(search, strategy=StrategyConfig())):
-        yield "strategy=auto and no pins"
+    """The least change that does it."""
+    strategy = search.strategy
+    others = {
+        f"strategy.{name}=auto": {name: "auto"} for name in ("micro_batch", "recompute", "zero")
+    }
+    others["strategy=auto and no pins"] = vars(StrategyConfig())
+    for text, change in others.items():
+        freed = replace(strategy, **change)  # type: ignore[arg-type]
+        if freed != strategy and _fits(replace(search, strategy=freed)):
+            yield text
+            return
 
 
-def _more_gpus(search: Search, miss: Estimate) -> Iterator[str]:
+def _more_gpus(search: Search, miss: Estimate) -> tuple[int | None, list[str]]:
     size = miss.pool.floor.gpus
     for batch in dict.fromkeys([search.work.global_batch, MOST_GPUS]):
         larger = replace(search, work=replace(search.work, global_batch=batch))
@@ -73,8 +85,9 @@ def _more_gpus(search: Search, miss: Estimate) -> Iterator[str]:
         if fewest < inf:
             nodes = ceil(fewest / size)
             rows = "" if batch == search.work.global_batch else " and a larger train.global_batch"
-            yield f"{nodes * size:,} such GPUs ({nodes:,} nodes of {size}){rows}"
-            return
+            text = f"{nodes * size:,} such GPUs ({nodes:,} nodes of {size}){rows}"
+            return None if rows else nodes * size, [text]
+    return None, []
 
 
 def _shorter(search: Search, miss: Estimate) -> Iterator[str]:

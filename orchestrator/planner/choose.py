@@ -17,19 +17,28 @@ from strategies.layout import Feature
 
 
 class ClusterTooSmall(UserError):
-    """The request would work with more GPUs."""
+    """The request would work with more GPUs: with at least `gpus`, as far as is known."""
+
+    def __init__(self, message: str, gpus: int | None = None) -> None:
+        super().__init__(message)
+        self.gpus = gpus or 1
 
 
 class NothingFits(ClusterTooSmall):
-    def __init__(self, message: str, nearest: Plan) -> None:
-        super().__init__(message)
+    def __init__(self, nearest: Plan, gpus: int | None = None) -> None:
+        super().__init__(nearest.reason, gpus)
         self.nearest = nearest
 
 
 def choose(
-    work: Workload, nodes: Sequence[Node], strategy: StrategyConfig, runners_up: int = 0
+    work: Workload,
+    nodes: Sequence[Node],
+    strategy: StrategyConfig,
+    runners_up: int = 0,
+    *,
+    advise: bool = True,
 ) -> Plan:
-    """Pins are obeyed, or refused with a `UserError`."""
+    """Pins are obeyed, or refused with a `UserError`. Advice takes some tenths of a second."""
     least = rules.least_degrees(strategy)
     if problem := rules.against_model(least, work, strategy):
         raise UserError(problem)
@@ -37,7 +46,7 @@ def choose(
     if nodes and not usable:
         raise ClusterTooSmall("These GPUs have no bf16. Use others, or train.precision=fp16.")
     if problem := rules.against_cluster(least, usable):
-        raise ClusterTooSmall(problem)
+        raise ClusterTooSmall(problem, rules.gpus(least))
 
     inside = strategy
     if advice.is_pp_alone_in_vain(work, usable, strategy):
@@ -55,8 +64,8 @@ def choose(
         raise ClusterTooSmall(advice.no_room_for_ranks(least, usable))
     best, *others = found
     if not best.fits:
-        reason = advice.nothing_fits(search, best)
-        raise NothingFits(reason, Plan(best, reason, tuple(nodes)))
+        reason, gpus = advice.nothing_fits(search, best) if advise else ("Nothing fits.", None)
+        raise NothingFits(Plan(best, reason, tuple(nodes)), gpus)
     return Plan(best, explain(best, nodes, strategy, refused), tuple(nodes), tuple(others))
 
 

@@ -1,6 +1,7 @@
 """Why a layout was chosen, in plain words."""
 
 from collections.abc import Collection, Iterator, Sequence
+from math import inf
 
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.config.words import in_bytes
@@ -36,6 +37,8 @@ def _case(best: Estimate, nodes: Sequence[Node]) -> str:
     state, layer = (whole_state(n, number) for n in (model.parameters, max(model.layers)))
     if layer > floor.gpu_memory:
         return f"The largest layer does not fit one GPU: its state alone is {in_bytes(layer)}."
+    if floor.virtual and floor.gpu_memory == inf:
+        return f"Virtual GPUs share their host's memory, and the state is {in_bytes(state)}."
     if state <= floor.gpu_memory:
         return f"The model fits one GPU: its state is {in_bytes(state)}."
     inside = "with NVLink" if floor.speeds.nvlink > floor.speeds.pcie else "without NVLink"
@@ -56,17 +59,22 @@ def _choices(best: Estimate, strategy: StrategyConfig) -> Iterator[str]:
         does = ["copies the state", "shards the optimizer", "shards optimizer and gradients"]
         what = [*does, "shards all the state"][layout.zero]
         yield f"{name} {what}, and its traffic costs {share('replica_traffic')} of the step."
+    elif layout.zero > 1 and layout.offload != "none":
+        what = "gradients" if layout.zero == 2 else "weights and gradients"
+        yield f"ZeRO-{layout.zero} moves {what} on and off the GPU a layer at a time."
+    if layout.dp > best.work.global_batch:
+        yield f"Only {best.work.global_batch} of the replicas get a sequence in each step."
     if kinds := [kind.upper() for kind in ("tp", "cp", "ep") if getattr(layout, kind) > 1]:
         yield f"Splitting each layer by {' and '.join(kinds)} costs {share('layer_traffic')}."
     if layout.pp > 1:
-        yield f"The pipeline sends little, and idles for {share('pipeline')}."
+        yield f"The pipeline's bubble and handovers cost {share('pipeline')}."
     if layout.recompute != "none" and strategy.recompute == "auto":
         without = best.but(recompute="none").memory["peak"]
         yield f"Without recompute it would take {in_bytes(without)} of a GPU."
     if layout.offload != "none" and strategy.offload == "auto":
         where = "host memory" if layout.offload == "cpu" else "disk, as the hosts are too small too"
         yield (
-            f"Nothing else fits, so the state is offloaded to {where}, "
+            f"Nothing else fits these nodes, so the state is offloaded to {where}, "
             f"which costs {share('offload')}."
         )
 
@@ -85,8 +93,14 @@ def _idle(best: Estimate, nodes: Sequence[Node], strategy: StrategyConfig) -> It
     layout, total = best.layout, capacity(nodes, 1)
     if layout.gpus == total:
         return
-    if strategy.uses != "auto" or any(rules.pin(strategy, axis) for axis in rules.AXES):
-        cause = f"strategy={strategy.name}, with its pins, has no better use for them"
+    if best.work.most_gpus < total:
+        cause = f"elastic.max_gpus is {best.work.most_gpus}"
+    elif strategy.uses != "auto":
+        cause = f"strategy={strategy.name} has no better use for them"
+    elif strategy != StrategyConfig(offload_dir=strategy.offload_dir):
+        cause = "no layout on more would be faster with these pins"
+    elif best.work.precision == "bf16" and not all(node.bf16 for node in nodes):
+        cause = "some have no bf16"
     elif len(best.pool.nodes) < len(nodes):
         cause = "the weaker nodes would hold the others up"
     else:

@@ -66,10 +66,14 @@ class Node:
     gpu: str = "virtual GPU"
     speeds: Speeds = VIRTUAL_SPEEDS
     host_memory: float = inf
+    object_store: float = inf
     measured: tuple[str, ...] = ()
     """Those of the speeds that were."""
     known: bool = True
     """False for a GPU that is in no catalogue. Until it is measured, its speeds are a guess."""
+
+    def __str__(self) -> str:
+        return f"node {self.id[:8]} on {self.host}"
 
     @property
     def links(self) -> str:
@@ -85,7 +89,7 @@ class Node:
 
 def with_gpus(node: Node, gpu: Gpu, memory: float | None = None) -> Node:
     """`memory` is what the driver reports, where the GPU is really there."""
-    room = ((memory or gpu.memory_gb * GIB) - CUDA_RESERVE) * (1 - FRAGMENTATION)
+    room = max((memory or gpu.memory_gb * GIB) - CUDA_RESERVE, 1) * (1 - FRAGMENTATION)
     return replace(
         node, virtual=False, gpu_memory=room, bf16=gpu.bf16, gpu=gpu.name, speeds=Speeds.of(gpu)
     )

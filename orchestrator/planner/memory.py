@@ -89,7 +89,7 @@ class Footprint:
         # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
         stay = n * c.held * (c.zero < 3)
         stay_late = stay * (c.micro_batches > 1)
-        two_layers = n * (outside + np.minimum(c.share.layers, 2) * layer)
+        two_layers = n * (outside + np.minimum(c.share.layers, 1 + (c.shards > 1)) * layer)
         # FSDP2 keeps a reduction's buffer until the next one, though that be in the next pass.
         buffer = GRADIENT * layer * self._reduces
         last_buffer = GRADIENT * np.maximum(outside, layer) * self._reduces * (c.micro_batches > 1)
@@ -125,7 +125,7 @@ class Footprint:
         ends = np.maximum(stay_late, n * outside)
         after_first_layer = moment(ends, late, left, head + self._reducing(layer) - counted * layer)
         in_embedding = moment(
-            ends, late, left, n * outside + head * self.model.tied + buffer + put_off
+            ends, late, left, n * outside + 2 * head * self.model.tied + buffer + put_off
         )
         at_the_end = moment(
             stay_late * self._reduces, late, left, self._reducing(outside) - counted * outside
@@ -206,12 +206,15 @@ class Footprint:
         return self.tokens * self.c.work.seq_len * self.kept.mask
 
     @cached_property
+    def _dear_inside(self) -> Array:
+        """The numbers that selective recompute keeps inside a layer's blocks, for each token."""
+        return (self.model.columns + self.model.attention_width) / self.c.tp + self.c.kv_copied
+
+    @cached_property
     def _layer(self) -> Array:
         c, model = self.c, self.model
-        entry = model.width / c.tp_slices
-        dear = (model.columns + model.attention_width) / c.tp + c.kv_copied
-        dear = dear + model.width * (1 + max(model.top_k, 1))
-        numbers = entry + dear * (c.recompute == "selective")
+        results = self._dear_inside + model.width * (1 + max(model.top_k, 1))
+        numbers = model.width / c.tp_slices + results * (c.recompute == "selective")
         recomputed = self.own_tokens * numbers * self.number
         return np.where(c.recompute == "none", self._whole_layer, recomputed)
 
@@ -220,7 +223,8 @@ class Footprint:
         """What a layer takes beyond that, in its backward pass."""
         c, model = self.c, self.model
         gradients = self.own_tokens * self.number * (model.columns / 2 / c.tp + 2 * model.width)
-        return gradients + self._whole_layer * (c.recompute != "none")
+        there = self.own_tokens * self.number * self._dear_inside * (c.recompute == "selective")
+        return gradients + (self._whole_layer - there) * (c.recompute != "none")
 
     @cached_property
     def _micro_batch(self) -> Array:

@@ -27,6 +27,14 @@ class Plan:
         """The node of each rank."""
         return self.estimate.nodes
 
+    @property
+    def has_host_room(self) -> bool:
+        """For snapshots, and for the copy that a checkpoint is written from in the background."""
+        estimate = self.estimate
+        store = min(min(node.object_store, node.host_memory) for node in self.nodes)
+        spare = min(node.host_memory for node in self.nodes) - estimate.host_memory
+        return self.layout.offload != "disk" and estimate.snapshots <= min(store, spare)
+
     def ranks_by_node(self) -> dict[Node, list[int]]:
         """Idle nodes too."""
         ranks: dict[str, list[int]] = {node.id: [] for node in self.cluster}
@@ -48,6 +56,7 @@ class Plan:
                 "seq_len": work.seq_len,
             },
             "room_gib": room / GIB if room < float("inf") else None,
+            "snapshots_gib": self.estimate.snapshots / GIB if self.has_host_room else None,
             "steps": self.steps,
             "total_seconds": self.steps and self.steps * self.estimate.step_seconds,
             "overrides": overrides(self.layout),

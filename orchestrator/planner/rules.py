@@ -86,6 +86,8 @@ def stage_count(degrees: Degrees, strategy: StrategyConfig) -> int:
 
 def against_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
     model, tp, ep = work.model, degrees["tp"], degrees["ep"]
+    if gpus(degrees) > work.most_gpus:
+        return f"The pins need {gpus(degrees)} GPUs, and elastic.max_gpus is {work.most_gpus}."
     if (stages := stage_count(degrees, strategy)) > len(model.layers):
         return (
             f"strategy.pp={degrees['pp']} needs a layer for each of {stages} stages, "

@@ -13,7 +13,7 @@ import numpy as np
 
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.planner.estimate import Estimate
-from orchestrator.planner.layouts import Array, Layouts
+from orchestrator.planner.layouts import Array, Layouts, ceil_div
 from orchestrator.planner.memory import Footprint
 from orchestrator.planner.placement import Pool
 from orchestrator.planner.shape import Workload
@@ -97,15 +97,17 @@ class Search:
     def _search(self, pool: Pool, offload: Offload) -> None:
         space, virtual = self._space(pool), pool.floor.virtual
         uninvited = offload != self.offloads[0]
-        # Offload comes only where nothing else fits. Under `auto` that is asked of the GPUs that a
-        # layout uses, so that more GPUs cannot rule out the layout that was the fastest.
+        # Offload comes only where nothing else fits. Under `auto` that is asked of the nodes that a
+        # layout uses, so that more nodes cannot rule out the layout that was the fastest.
         last_resort = uninvited and (virtual or self.strategy.uses != "auto")
         if last_resort and self._finds:
             return
         splits = space.splits(pool.units)
         if uninvited and not last_resort and len(splits.dp):
             earlier = self.offloads[self.offloads.index(offload) - 1]
-            splits = splits.take(splits.gpus < self.fewest_gpus(pool, earlier, splits.gpus.max()))
+            on_their_nodes = ceil_div(splits.gpus, splits.unit) * pool.floor.gpus
+            enough = self.fewest_gpus(pool, earlier, on_their_nodes.max())
+            splits = splits.take(on_their_nodes < enough)
         splits = splits.take(_fullness(space, splits, offload) <= HOPELESS)
         if not len(splits.dp):
             return
@@ -135,7 +137,8 @@ class Search:
             if seconds[at] < inf:
                 find = _Find(merit(int(batch[split]), seconds[at]), layouts, at, pool)
                 degrees = (getattr(layouts, n).flat[split] for n in ("pp", "tp", "cp", "ep"))
-                kind = (*degrees, zero)
+                sharing = layouts.dp.flat[split] * layouts.cp.flat[split] > 1
+                kind = (*degrees, zero * sharing)
                 if kind not in self._finds or find.merit < self._finds[kind].merit:
                     self._finds[kind] = find
 

@@ -83,6 +83,7 @@ class Workload:
     refusal: Callable[[Feature], str | None] = lambda _: None
     """Why a feature is not exact on this model, if it is not."""
     precision: str = "auto"
+    most_gpus: float = inf
     disk: float = inf
     """The bytes that are free for offload."""
 

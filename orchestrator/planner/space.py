@@ -72,7 +72,12 @@ class Space:
                 for unit, ranks in units(tp).items():
                     table = Splits(*(axis.ravel() for axis in np.meshgrid(*axes, [unit])))
                     found.append(
-                        np.array(table.take((table.gpus <= ranks) & (table.dp % step == 0)))
+                        np.array(
+                            table.take(
+                                (table.gpus <= min(ranks, self.work.most_gpus))
+                                & (table.dp % step == 0)
+                            )
+                        )
                     )
         return Splits(*np.concatenate(found, axis=1))
 
@@ -134,10 +139,9 @@ class Space:
             return [setting]
         if name in only:
             return only[name]
-        zeros = [3] if strategy.offload in ("cpu", "disk") else [0, 1, 2, 3]
         grouped = (pin(strategy, "shard") or 1) > 1 or "shard" in rules.asked(strategy)
         free: dict[str, list[Any]] = {
-            "zero": [zero for zero in zeros if zero or not grouped],
+            "zero": [zero for zero in range(4) if zero or not grouped],
             "pp_inside": [False] if virtual else [False, True],
             # The nodes that share a copy of the state; 0 for all.
             "shard": [0, 1, 8] if strategy.uses == "auto" and not virtual else [0],

@@ -15,7 +15,7 @@ MAP_LINES = 12
 TIME_PARTS = {
     "arithmetic": "arithmetic",
     "layer_traffic": "traffic inside layers",
-    "pipeline": "pipeline idle",
+    "pipeline": "pipeline bubble and handovers",
     "replica_traffic": "traffic between replicas",
     "update": "update",
     "offload": "offload",
@@ -131,6 +131,10 @@ def _memory(plan: dict[str, Any]) -> Iterator[str]:
     for name, what in (("host_memory_gib", "host memory"), ("disk_gib", "disk")):
         if plan[name]:
             yield f"{_size(plan[name])} of {what} on a node"
+    if plan["snapshots_gib"]:
+        yield f"{_size(plan['snapshots_gib'])} of a node's object store, for snapshots"
+    else:
+        yield "No room for snapshots: a failure goes back to the last checkpoint"
 
 
 def _speed(plan: dict[str, Any]) -> Iterator[str]:

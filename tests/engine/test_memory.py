@@ -79,7 +79,7 @@ def peaks(run, *layouts):
 
 def test_each_zero_stage_and_offload_saves_memory_under_pp_and_tp(tmp_path):
     model = save_model(tmp_path / "m", hidden_size=64, intermediate_size=256, num_hidden_layers=12)
-    settings = {"train.global_batch": 4, "cluster.gpu_memory_gib": 1}
+    settings = {"train.global_batch": 4, "data.seq_len": 2, "cluster.gpu_memory_gib": 1}
     run = Run.create(tmp_path, model, random_rows([2] * 4), settings)
     common = {"layers": 12, "dp": 2, "micro_batch": 1}
     stages = [layout(**common, pp=2, zero=zero) for zero in range(4)]

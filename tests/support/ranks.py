@@ -55,8 +55,9 @@ def _collect(pipes, timeout):
 def _rank(place, pipe, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    meeting = rendezvous.Meeting()
     try:
-        pipe.send((function(rendezvous.join(*place), *args), None, None))
+        pipe.send((function(meeting.join(*place), *args), None, None))
     except Exception as error:
         pipe.send((None, error, traceback.format_exc()))
     multiprocessing.parent_process().join()  # the others may still need this rank's sockets

@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from orchestrator.config.values import build
 from orchestrator.control.prepare import prepare
-from orchestrator.engine import loop
 from orchestrator.engine.job import Job, Saved, Stepped
+from orchestrator.engine.loop import Loop
 from orchestrator.engine.model import Model, find_model
+from orchestrator.engine.trainer import Requests, Trainer
 from orchestrator.record.folder import RunFolder
 from strategies import Layout
 from strategies.layout import portion
@@ -132,10 +133,12 @@ def _train(grid, job, start, until, before):
         before(grid)
     reports = []
 
-    def last_step_is_next():
-        return bool(reports) and until == 1 + _step_of(reports)
+    def asked():
+        return Requests(stop=bool(reports) and until == 1 + _step_of(reports))
 
-    loop.train(job, grid, start, "test", reports.append, last_step_is_next)
+    trainer = Trainer(job, grid)
+    trainer.restore(start)
+    Loop(trainer, "test", reports.append, asked).run()
     return reports
 
 

@@ -1,0 +1,127 @@
+"""The workers that a run holds, whether they train, warm up or stand by."""
+
+import pickle
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Self
+
+import ray
+
+from orchestrator.cluster.actors import finished, on_node, why_dead
+from orchestrator.cluster.holders import Holders
+from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.orders import Failure
+from orchestrator.cluster.worker import THREADS, Worker
+from orchestrator.planner.hardware import Node
+
+START_SECONDS = 45
+"""For a worker to get its GPU. Another job may have taken it first."""
+WARM_SECONDS = 600
+
+
+@dataclass(eq=False)
+class Hand:
+    node: Node
+    actor: Any
+    waits_for: Any
+    """The call for its pid, then the one that warms it, then nothing."""
+    pid: int | None = None
+    hired_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_warm(self) -> bool:
+        return self.waits_for is None
+
+
+class Crew:
+    def __init__(self, model: Any = None) -> None:
+        """`model` is the `transformers` config that the workers warm up for."""
+        self._model = model and pickle.dumps(model)
+        self._generations = count()
+        self.hands: list[Hand] = []
+        self.holders = Holders()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.dismiss(self.hands)
+        self.holders.dismiss(list(self.holders.actors))
+
+    def next_generation(self) -> int:
+        return next(self._generations)
+
+    def count(self, *, warm: bool = False) -> Counter[str]:
+        """By node."""
+        return Counter(hand.node.id for hand in list(self.hands) if hand.is_warm or not warm)
+
+    def can_run(self, nodes: Sequence[Node]) -> bool:
+        return not Counter(node.id for node in nodes) - self.count(warm=True)
+
+    def hire(self, nodes: Sequence[Node]) -> None:
+        """Starts what is missing of a worker for each of these."""
+        by_id = {node.id: node for node in nodes}
+        if missing := list((Counter(node.id for node in nodes) - self.count()).elements()):
+            gpus = int(Inventory.has_gpu_resource())
+            actor = ray.remote(num_gpus=gpus, max_concurrency=THREADS)(Worker)
+            for node in missing:
+                worker = actor.options(**on_node(node)).remote()
+                self.hands.append(Hand(by_id[node], worker, worker.pid.remote()))
+
+    def staff(self, nodes: Sequence[Node]) -> Failure | None:
+        """Hires, and waits until all are warm."""
+        self.hire(nodes)
+        while not self.can_run(nodes):
+            if failures := self.review(0.1):
+                return failures[0]
+        return None
+
+    def review(self, wait_seconds: float = 0) -> list[Failure]:
+        """Moves the new workers along. Those that fail are dismissed."""
+        cold = {hand: hand.waits_for for hand in self.hands if not hand.is_warm}
+        problems = {hand: self._advance(hand) for hand in finished(cold, wait_seconds)}
+        for hand in (hand for hand in cold if hand not in problems):
+            if time.monotonic() - hand.hired_at > (WARM_SECONDS if hand.pid else START_SECONDS):
+                why = "it hangs" if hand.pid else "its GPU is taken, or its node does not answer"
+                problems[hand] = _not_started(hand, why)
+        self.dismiss([hand for hand, problem in problems.items() if problem])
+        return list(filter(None, problems.values()))
+
+    def _advance(self, hand: Hand) -> Failure | None:
+        if why := why_dead(hand.waits_for):
+            return _not_started(hand, why)
+        answer = ray.get(hand.waits_for)
+        if hand.pid is None:
+            hand.pid = answer
+            hand.waits_for = hand.actor.warm.remote(hand.node.virtual, self._model)
+            return None
+        hand.waits_for = None
+        return answer
+
+    def pick(self, nodes: Sequence[Node]) -> list[Hand]:
+        """A warm worker on each of these, the longest-serving first."""
+        free = {
+            node: iter([hand for hand in self.hands if hand.is_warm and hand.node.id == node])
+            for node in {node.id for node in nodes}
+        }
+        return [next(free[node.id]) for node in nodes]
+
+    def dismiss(self, hands: Iterable[Hand]) -> None:
+        leaving = set(hands)
+        self.hands = [hand for hand in self.hands if hand not in leaving]
+        for hand in leaving:
+            ray.kill(hand.actor)
+
+    def give_up(self, nodes: Iterable[str]) -> None:
+        """All that is on these nodes."""
+        gone = set(nodes)
+        self.dismiss([hand for hand in self.hands if hand.node.id in gone])
+        self.holders.dismiss(gone)
+
+
+def _not_started(hand: Hand, why: str) -> Failure:
+    detail = f"A worker on {hand.node} could not be started: {why}."
+    return Failure("worker_died", detail, frozenset({hand.node.id}))

@@ -1,0 +1,122 @@
+"""Snapshots in Ray's object store, held by one actor on each node.
+
+A reference dies with the worker that made it. So a holder keeps the arrays themselves, which pins
+them in its own node's store.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from orchestrator.cluster.actors import on_node, results_by
+from orchestrator.engine.job import Halted
+from orchestrator.state.ledger import Moment, Part, Place
+
+Arrays = list[Any]
+
+
+class Holder:
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Part, Arrays]] = {}
+
+    def pulse(self) -> None:
+        return
+
+    def keep(self, parcel: tuple[Part, Arrays]) -> None:
+        self._kept[parcel[0].name] = parcel
+
+    def parts(self) -> list[Part]:
+        return [part for part, _ in list(self._kept.values())]
+
+    def read(self, wanted: list[tuple[str, int, Any]]) -> Arrays:
+        return [self._kept[part][1][number][slices] for part, number, slices in wanted]
+
+    def drop_before(self, moment: Moment) -> None:
+        self._drop(lambda other: other < moment)
+
+    def keep_only(self, moment: Moment | None) -> None:
+        self._drop(lambda other: other != moment)
+
+    def _drop(self, unwanted: Callable[[Moment], bool]) -> None:
+        for part in self.parts():
+            if unwanted(part.moment):
+                self._kept.pop(part.name, None)
+
+
+class Holders:
+    """The driver's side."""
+
+    def __init__(self) -> None:
+        self.actors: dict[str, Any] = {}
+        """By node."""
+
+    def ensure(self, nodes: Iterable[str]) -> None:
+        actor = ray.remote(max_concurrency=4)(Holder)
+        for node in (node for node in nodes if node not in self.actors):
+            self.actors[node] = actor.options(**on_node(node)).remote()
+
+    def parts(self, patience: float) -> list[tuple[str, Part]]:
+        """With the node of each. A holder that is dead or does not answer is given up."""
+        calls = {node: actor.parts.remote() for node, actor in self.actors.items()}
+        answers = results_by(calls, time.monotonic() + patience)
+        self.dismiss(calls.keys() - answers.keys())
+        return [(node, part) for node, parts in answers.items() for part in parts]
+
+    def keep_only(self, moment: Moment | None, patience: float) -> None:
+        calls = {node: actor.keep_only.remote(moment) for node, actor in self.actors.items()}
+        results_by(calls, time.monotonic() + patience)
+
+    def dismiss(self, nodes: Collection[str]) -> None:
+        for node in [node for node in self.actors if node in nodes]:
+            ray.kill(self.actors.pop(node))
+
+
+def fetch(
+    actors: dict[str, Any], halted: Callable[[], bool], wanted: Sequence[tuple[Place, Any]]
+) -> Arrays:
+    """With its first two arguments given, a `snapshot.Fetch`."""
+    asked = defaultdict(list)
+    for place, slices in wanted:
+        asked[place.keeper].append((place.part, place.number, slices))
+    calls = [actors[node].read.remote(slices) for node, slices in asked.items()]
+    while ray.wait(calls, num_returns=len(calls), timeout=0.1)[1]:
+        if halted():
+            raise Halted
+    answers = dict(zip(asked, map(iter, ray.get(calls)), strict=True))
+    return [next(answers[place.keeper]) for place, _ in wanted]
+
+
+class HoldersVault:
+    """A worker's side: the holder of its own node, and that of another."""
+
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self._actors = actors
+        self._calls: list[Any] = []
+        self._failed = False
+
+    def keep(self, part: Part, arrays: Arrays) -> None:
+        try:
+            parcel = ray.put((part, arrays))
+        except RayError:  # the store is full: the last whole snapshot stays
+            self._failed = True
+        else:
+            self._calls += [actor.keep.remote(parcel) for actor in self._actors]
+
+    def is_busy(self, wait_seconds: float = 0) -> bool:
+        if self._calls:
+            done, self._calls = ray.wait(
+                self._calls, num_returns=len(self._calls), timeout=wait_seconds
+            )
+            try:
+                ray.get(done)
+            except RayError:
+                self._failed = True
+        return bool(self._calls) or self._failed
+
+    def drop_before(self, moment: Moment) -> None:
+        for actor in self._actors:
+            actor.drop_before.remote(moment)

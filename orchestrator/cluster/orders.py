@@ -1,0 +1,58 @@
+"""What the driver and a worker tell each other."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.engine.job import Job
+from orchestrator.state.ledger import Part, Whole
+from strategies import Layout
+
+Cause = Literal["worker_died", "node_died", "hang", "out_of_memory", "error", "bad_request"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    detail: str
+    nodes: frozenset[str] = frozenset()
+    """That are to blame."""
+    gone: bool = False
+    """Those nodes are dead or silent."""
+    time: float = 0.0
+    in_collective: bool = False
+    """The rank only lost its peers. The cause is likely to be elsewhere."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in one generation of process groups."""
+
+    generation: int
+    layout: Layout
+    rank: int
+    address: str | tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every rank of one generation is told."""
+
+    job: Job
+    origin: Path | Whole | None
+    """A checkpoint, a state in the holders' memory, or the start of the run."""
+    attempt: str
+    has_host_room: bool
+    """For snapshots, and for the copy that a checkpoint is written from in the background."""
+    unsaved_seconds: float = 0.0
+    holders: dict[str, Any] = field(default_factory=dict)
+    """By node."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a rank's work ended."""
+
+    failure: Failure | None = None
+    result: Any = None
+    offer: Part | None = None

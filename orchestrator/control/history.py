@@ -1,0 +1,70 @@
+"""What a run has learnt from its failures. Pure: the time is an argument."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from orchestrator.planner.hardware import Node
+
+STRIKES, LEFT_OUT_SECONDS = 3, 600.0
+CALM_SECONDS = 120.0
+"""A loss this soon after a growth undoes it, and so counts as a flap."""
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10.0, 600.0
+STEP_DOWN = 0.85
+"""Of a layout's estimate: the room that is left after it has run out of memory."""
+
+
+@dataclass
+class History:
+    failures_in_a_row: int = 0
+    """With no new step between."""
+    grows_from: float = -inf
+    _strikes: Counter[str] = field(default_factory=Counter)
+    _left_out_until: dict[str, float] = field(default_factory=dict)
+    _gone: set[str] = field(default_factory=set)
+    """Dead or silent, though Ray may list them for a while yet."""
+    _grew_at: float = -inf
+    _flaps: int = 0
+    _room: dict[str, float] = field(default_factory=dict)
+    """By kind of GPU."""
+
+    def made_progress(self, nodes: Iterable[str]) -> None:
+        self.failures_in_a_row = 0
+        for node in nodes:
+            self._strikes.pop(node, None)
+
+    def grew(self, now: float) -> None:
+        self._grew_at = now
+
+    def lost(self, nodes: Collection[str], now: float, *, gone: bool = False) -> list[str]:
+        """Returns the living nodes that have now failed too often."""
+        self._flaps = self._flaps + 1 if now - self._grew_at < CALM_SECONDS else 0
+        # One flap may be chance. From the second on, each doubles the wait before the next growth.
+        if self._flaps > 1:
+            pause = FIRST_PAUSE_SECONDS * 2 ** min(self._flaps - 2, 10)
+            self.grows_from = now + min(pause, LONGEST_PAUSE_SECONDS)
+        self._strikes.update(nodes)
+        out = [node for node in nodes if gone or self._strikes[node] >= STRIKES]
+        for node in out:
+            del self._strikes[node]
+            self._left_out_until[node] = now + LEFT_OUT_SECONDS
+        self._gone |= set(nodes) if gone else set()
+        return [] if gone else out
+
+    def ran_out(self, nodes: Iterable[Node], estimate: float) -> None:
+        """The estimate was too low. So whatever is estimated near it is taken not to fit."""
+        for node in nodes:
+            self._room[node.gpu] = min(self._room.get(node.gpu, inf), STEP_DOWN * estimate)
+
+    def usable(self, nodes: Iterable[Node], now: float) -> list[Node]:
+        """As they have shown themselves to be. A failing node stays if it is the last."""
+        there = [
+            replace(node, gpu_memory=min(node.gpu_memory, self._room.get(node.gpu, inf)))
+            for node in nodes
+            if node.gpus and not (node.id in self._gone and self._is_out(node, now))
+        ]
+        return [node for node in there if not self._is_out(node, now)] or there
+
+    def _is_out(self, node: Node, now: float) -> bool:
+        return now < self._left_out_until.get(node.id, -inf)
