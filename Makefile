@@ -27,3 +27,5 @@ bench: setup
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.planner_memory
+	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.safety

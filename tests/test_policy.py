@@ -4,26 +4,108 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator import UserError, load_config
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.control import policy
+from orchestrator.control.history import LEFT_OUT_SECONDS, History
 from orchestrator.planner.choose import ClusterTooSmall
-from tests.support.planning import MAIN, WORK, degrees, virtual
+from tests.support.planning import MAIN, WORK, degrees, llama, real, virtual, work
+
+ELASTIC = ElasticConfig()
+EIGHT_B = work(llama(32, (32, 8)), 64, 4096)
 
 
 def test_in_mid_run_pins_are_preferences_unless_they_are_kept():
     pinned = replace(MAIN, dp=2, pp=2, tp=2)
-    before = policy.replan(WORK, virtual(4, 4), pinned, ElasticConfig(), None).layout
-    after = policy.noting_changes(
-        policy.replan(WORK, virtual(4), pinned, ElasticConfig(), before), before
-    )
+    first = policy.replan(WORK, virtual(4, 4), pinned, ELASTIC).layout
+    after = policy.replan(WORK, virtual(4), pinned, ELASTIC, first)
     assert degrees(after) == (1, 2, 2)
-    assert "dp from 2 to 1" in after.reason
-    for elastic, previous in [(ElasticConfig(keep_pins=True), before), (ElasticConfig(), None)]:
-        with pytest.raises(ClusterTooSmall):
-            policy.replan(WORK, virtual(4), pinned, elastic, previous)
+    assert "dp from 2 to 1" in policy.noting_changes(after, first).reason
+    assert policy.replan(WORK, virtual(4, 4, 4), pinned, ELASTIC, first).layout == first
+    for elastic, began in [(ElasticConfig(keep_pins=True), first), (ELASTIC, None)]:
+        with pytest.raises(ClusterTooSmall) as refused:
+            policy.replan(WORK, virtual(4), pinned, elastic, began)
+        assert refused.value.gpus == 8
 
 
-def test_only_deaths_are_retried_and_not_for_ever():
+def test_fewer_gpus_step_a_preset_down_to_offload_last_and_more_step_it_back_up():
+    zero1 = load_config(["strategy=zero1"]).strategy
+    first = policy.replan(EIGHT_B, real("a100_80", 2), zero1, ELASTIC)
+    four, one, back = (
+        policy.replan(EIGHT_B, nodes, zero1, ELASTIC, first.layout)
+        for nodes in (real("a100_80", 1, 3), real("a100_80", 1, 1), real("a100_80", 2))
+    )
+    assert four.layout.zero > 1 and (four.layout.offload, one.layout.offload) == ("none", "cpu")
+    assert back.layout == first.layout
+    assert policy.is_worth_a_resize(back, one) and not policy.is_worth_a_resize(back, first)
+
+
+def test_each_miss_lowers_the_estimate_that_is_trusted_by_the_cheapest_means_first():
+    pins = ["strategy=zero1", "strategy.micro_batch=2", "strategy.recompute=none"]
+    strategy, nodes, history = load_config(pins).strategy, real("h200", 1), History()
+    plans = [policy.replan(EIGHT_B, nodes, strategy, ELASTIC)]
+    while plans[-1].layout.offload == "none":
+        history.ran_out(nodes, plans[-1].estimate.memory["peak"])
+        plans.append(
+            policy.replan(EIGHT_B, history.usable(nodes, 0), strategy, ELASTIC, plans[0].layout)
+        )
+    began = vars(plans[0].layout)
+    changed = [
+        next(n for n, plan in enumerate(plans) if getattr(plan.layout, name) != began[name])
+        for name in ("micro_batch", "recompute", "zero", "offload")
+    ]
+    assert changed == sorted(changed) and changed[0] < changed[2] < changed[3]
+
+
+def test_min_gpus_and_max_gpus():
+    with pytest.raises(ClusterTooSmall, match=r"3 free GPUs, and elastic\.min_gpus is 4"):
+        policy.replan(WORK, virtual(2, 1), MAIN, ElasticConfig(min_gpus=4))
+    capped = policy.replan(replace(WORK, most_gpus=6), virtual(4, 4), MAIN, ELASTIC)
+    assert capped.layout.gpus == 6 and "elastic.max_gpus is 6" in capped.reason
+    with pytest.raises(UserError, match=r"elastic\.max_gpus is 2"):
+        policy.replan(replace(WORK, most_gpus=2), virtual(4), replace(MAIN, dp=4), ELASTIC)
+    with pytest.raises(UserError, match="is above"):
+        load_config(["elastic.min_gpus=4", "elastic.max_gpus=2"])
+
+
+def test_the_least_that_fits_is_known_for_the_autoscaler():
+    strategy = load_config(["strategy.offload=none"]).strategy
+    with pytest.raises(ClusterTooSmall) as refused:
+        policy.replan(EIGHT_B, real("l4", 1, 2), strategy, ELASTIC)
+    assert policy.replan(EIGHT_B, real("l4", refused.value.gpus // 2, 2), strategy, ELASTIC)
+
+
+def test_only_lost_hardware_is_retried_and_not_for_ever():
     elastic = ElasticConfig(max_restarts=2)
     assert [n for n in (1, 2, 3) if policy.should_restart("node_died", n, elastic)] == [1, 2]
     assert not policy.should_restart("error", 1, elastic)
+
+
+def test_a_node_that_fails_three_times_with_no_step_between_is_left_out_unless_it_is_the_last():
+    (good, bad), history = virtual(2, 2), History()
+    assert [history.lost([bad.id], now) for now in (0, 1)] == [[], []]
+    history.made_progress([good.id, bad.id])
+    assert [history.lost([bad.id], now) for now in (2, 3, 4)] == [[], [], [bad.id]]
+    assert (history.usable([good, bad], 5), history.usable([bad], 5)) == ([good], [bad])
+    assert history.usable([good, bad], 5 + LEFT_OUT_SECONDS) == [good, bad]
+
+
+def test_a_silent_node_is_not_used_even_if_it_is_the_last():
+    (node,), history = virtual(2), History()
+    history.lost([node.id], 0, gone=True)
+    assert history.usable([node], 1) == []
+
+
+def test_a_flapping_node_is_taken_back_ever_more_rarely():
+    """It comes for 20 s of every 30, for an hour."""
+    history, growths, in_use = History(), 0, False
+    for now in range(3600):
+        if now % 30 == 20 and in_use:
+            history.lost([f"node {now}"], now, gone=True)
+            in_use = False
+        elif now % 30 < 20 and not in_use and now >= history.grows_from:
+            history.grew(now)
+            growths, in_use = growths + 1, True
+    assert growths < 15
+    history.lost(["another"], 10_000)
+    assert history.grows_from < 10_000

@@ -1,21 +1,28 @@
 import pytest
 
-from tests.support.runs import SETTINGS, Run, layout, random_rows
-
-LONG = {
-    "train.steps": 40,
-    "train.global_batch": 7,
-    "optim.schedule": "cosine",
-    "checkpoint.every_steps": 4,
-    "cluster.device": "cpu",
-}
+from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support.drivers import Undisturbed, driver
+from tests.support.runs import random_rows
 
 
-@pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory, llama):
-    """A run's overrides, and its curve and weights in one process that nothing happens to."""
-    run = Run.create(tmp_path_factory.mktemp("undisturbed"), llama, random_rows(), LONG)
-    keys = ("step", "loss", "grad_norm", "lr", "tokens")
-    metrics = [{key: line[key] for key in keys} for line in run.train(layout(), cpu=True)]
-    values = SETTINGS | LONG | {"model.path": llama, "data.path": run.job.config.data.path}
-    return [f"{key}={value}" for key, value in values.items()], metrics, run.weights()
+@pytest.fixture
+def undisturbed(tmp_path, llama):
+    """A run with no end, whose batches span epochs."""
+    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
+    return Undisturbed(tmp_path / "undisturbed", llama, random_rows(), settings)
+
+
+@pytest.fixture
+def cluster():
+    """A head without GPUs. The test adds the nodes."""
+    with EmbeddedCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def start(cluster, tmp_path):
+    def start(*overrides, name="run", **options):
+        env = cluster.environment | {"RAY_ADDRESS": cluster.address}
+        return driver(tmp_path / name, *overrides, env=env, **options)
+
+    return start

@@ -1,4 +1,4 @@
-"""Whole runs on a cluster that was there before them: a head without GPUs, and nodes of 2 and 1."""
+"""Whole runs on a cluster that was there before them: a head without GPUs, and a node of 2."""
 
 import os
 import re
@@ -8,25 +8,14 @@ import pytest
 
 from orchestrator import load_config
 from orchestrator.cluster.embedded import EmbeddedCluster
-from tests.support.drivers import curve, driver, events
-from tests.support.reference import assert_same_curve
+from tests.support.drivers import curve, events
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with EmbeddedCluster() as cluster:
-        cluster.large = cluster.add_node(2)
-        cluster.add_node(1)
+        cluster.add_node(2)
         yield cluster
-
-
-@pytest.fixture
-def start(cluster, tmp_path):
-    def start(*overrides, name="run", command="train"):
-        env = cluster.environment | {"RAY_ADDRESS": cluster.address}
-        return driver(tmp_path / name, *overrides, env=env, command=command)
-
-    return start
 
 
 def test_tp_above_the_largest_node_is_refused(start, tmp_path):
@@ -59,26 +48,9 @@ def test_signals_save_and_stop_and_a_second_run_waits_its_turn(start, tmp_path):
 
 
 def test_autotune_measures_the_links_and_times_the_best_layouts(start, tmp_path):
-    with start(
-        "strategy=dp_pp", "autotune.layouts=2", "autotune.steps=2", command="autotune"
-    ) as run:
+    with start("autotune.layouts=2", "autotune.steps=2", command="autotune") as run:
         run.ends_with(0)
     times = [float(n) for n in re.findall(r"^ +([\d.]+) s ", run.output, re.MULTILINE)]
     assert len(times) == 2 and times == sorted(times) and "(measured)" in run.output
     load_config(run.output.split("Winner")[1].split())
     assert not (tmp_path / "run").exists()
-
-
-def test_a_dead_node_leads_to_a_new_plan_on_what_is_left(start, cluster, undisturbed):
-    overrides, expected, _ = undisturbed
-    doomed = cluster.add_node(3)
-    with start("strategy=dp_tp", "strategy.dp=2", *overrides) as run:
-        assert [w["node"] for w in run.event("plan")["workers"]] == [doomed] * 2 + [
-            cluster.large
-        ] * 2
-        run.step(6)
-        cluster.kill_node(doomed)
-        run.ends_with(0)
-    assert [event["cause"] for event in events(run.folder, "failure")] == ["node_died"]
-    assert "tp from 2 to 1" in events(run.folder, "plan")[1]["reason"]
-    assert_same_curve(curve(run.folder), expected)

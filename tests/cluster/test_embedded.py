@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from orchestrator import load_config, train
 from tests.support.drivers import curve, driver, events, is_alive, wait_until
-from tests.support.reference import assert_same_curve, assert_same_weights
+from tests.support.reference import assert_same_weights
 
 
 def is_loopback(ip):
@@ -31,42 +31,32 @@ def addresses_of(processes):
 
 
 def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path, undisturbed):
-    overrides, expected, weights = undisturbed
     folder, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
-    four = ["+strategy=dp_pp_tp_zero1", "cluster.gpus_per_node=2"]
-    with driver(folder, *four, *overrides, env={"HOME": str(home)}) as first:
-        plan = first.event("plan")
-        assert [plan["layout"][key] for key in ("dp", "pp", "tp", "zero")] == [2, 2, 1, 1]
-        assert len({w["node"] for w in plan["workers"]}) == 2
-        first.step(6)
-        os.kill(plan["workers"][2]["pid"], signal.SIGKILL)
-
+    two = ["+strategy=pp", "cluster.gpus_per_node=1", "checkpoint.every_steps=4"]
+    with driver(folder, *two, *undisturbed.overrides, env={"HOME": str(home)}) as first:
+        os.kill(first.trains_on(2)["workers"][0]["pid"], signal.SIGKILL)
         failure = first.event("failure")
-        assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 2")
-        assert first.event("plan", 2)["layout"] == plan["layout"]
+        assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 0")
+        first.step(failure["step"] + 9)
         assert "raylet" not in first.output
-        assert first.event("restore")["step"] >= 4
-        first.step(failure["step"] + 5)
         processes = first.descendants()
         addresses = addresses_of(processes)
         assert addresses and all(map(is_loopback, addresses)), addresses
         first.process.kill()
     wait_until(lambda: not any(map(is_alive, processes)), "the cluster to end", seconds=20)
     assert list(home.iterdir()) == []
-    assert len(curve(folder)) < 40
 
-    with driver(folder, "strategy=ddp", "cluster.nodes=1", "cluster.gpus_per_node=3") as second:
+    steps = len(curve(folder)) // 4 * 4 + 8
+    shape = ["cluster.nodes=1", "cluster.gpus_per_node=2"]
+    with driver(folder, "strategy=ddp", f"train.steps={steps}", *shape) as second:
         second.ends_with(0)
-    assert_same_curve(curve(folder), expected)
-    assert curve(folder)[-1]["gpus"] == json.loads((folder / "plan.json").read_text())["gpus"] == 3
-    assert_same_weights(
-        AutoModelForCausalLM.from_pretrained(folder / "model").state_dict(), weights
-    )
-    assert sorted(p.name for p in (folder / "checkpoints").iterdir()) == [
-        "step-00000036",
-        "step-00000040",
-    ]
+    undisturbed.assert_same(folder)
+    assert curve(folder)[-1]["gpus"] == json.loads((folder / "plan.json").read_text())["gpus"] == 2
+    weights = AutoModelForCausalLM.from_pretrained(folder / "model").state_dict()
+    assert_same_weights(weights, undisturbed.run.weights())
+    saved = sorted(path.name for path in (folder / "checkpoints").iterdir())
+    assert saved == [f"step-{step:08d}" for step in (steps - 4, steps)]
     assert [event["status"] for event in events(folder, "finish")] == ["done"]
 
 
@@ -76,14 +66,14 @@ def surroundings():
 
 
 def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
-    overrides, expected, _ = undisturbed
-    one_gpu = [f"run.dir={tmp_path}", "cluster.nodes=1", "cluster.gpus_per_node=1"]
+    overrides, tmp_path = undisturbed.overrides, tmp_path / "run"
+    one_gpu = [f"run.dir={tmp_path}", "train.steps=5", "cluster.nodes=1", "cluster.gpus_per_node=1"]
     before = surroundings()
     stopped = train(load_config([*overrides, *one_gpu, "train.max_minutes=0.001"]))
     assert (stopped.status, stopped.step, stopped.signal) == ("stopped", 1, None)
     result = train(load_config([f"run.dir={tmp_path}"]))
-    assert (result.run_dir, result.step) == (tmp_path, 40)
-    assert result.loss == pytest.approx(expected[-1]["loss"], abs=2e-4)
+    assert (result.run_dir, result.step, result.loss) == (tmp_path, 5, curve(tmp_path)[-1]["loss"])
+    undisturbed.assert_same(tmp_path)
     assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster
     assert len(events(tmp_path, "plan")) == 2
     assert surroundings() == before

@@ -2,14 +2,21 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
 import psutil
+import ray
 
-PATIENCE = 600
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.connect import attach
+from tests.support.reference import assert_same_curve
+from tests.support.runs import SETTINGS, Run, layout
+
+PATIENCE = 300
 
 
 def wait_until(condition, what, seconds=PATIENCE):
@@ -41,6 +48,35 @@ def is_alive(process):
     return False
 
 
+@contextmanager
+def attached(cluster):
+    """Makes this process a driver on the cluster. Gives the client of Ray's own records."""
+    with ray_internals.quiet(), ray_internals.driver_environment(cluster.environment):
+        attach(cluster.address)
+        try:
+            yield ray_internals.GcsClient(address=cluster.address)
+        finally:
+            ray.shutdown()
+
+
+class Undisturbed:
+    """A run's overrides, and the same run in one process that nothing happens to."""
+
+    def __init__(self, folder, model, rows, settings):
+        self.run = Run.create(folder, model, rows, settings)
+        paths = {"model.path": model, "data.path": self.run.job.config.data.path}
+        values = SETTINGS | settings | paths | {"cluster.device": "cpu"}
+        self.overrides = [f"{key}={value}" for key, value in values.items()]
+
+    def assert_same(self, folder):
+        """The rows differ in length, so equal counts of tokens show that they are the same rows."""
+        found = curve(folder)
+        expected = self.run.train(
+            layout(self.run.job.model.num_hidden_layers), len(found), cpu=True
+        )
+        assert_same_curve(found, expected, keys=["step", "tokens", "lr", "loss", "grad_norm"])
+
+
 class Driver:
     def __init__(self, folder, process, log):
         self.folder, self.process, self._log = folder, process, log
@@ -65,6 +101,21 @@ class Driver:
     def step(self, number):
         self.until(lambda: len(curve(self.folder)) >= number, f"step {number}")
 
+    def trains_on(self, gpus):
+        """Returns the plan, once it has had a few steps, and so a whole snapshot."""
+
+        def lately():
+            lines = lines_of(self.folder / "metrics.jsonl")[-4:]
+            return [line["gpus"] for line in lines] == [gpus] * 4
+
+        self.until(lately, f"steps on {gpus} GPUs")
+        return events(self.folder, "plan")[-1]
+
+    def stop_after_more_steps(self, more=3):
+        self.step(len(curve(self.folder)) + more)
+        self.process.terminate()
+        self.ends_with(128 + signal.SIGTERM)
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -74,17 +125,10 @@ class Driver:
 
 
 @contextmanager
-def driver(folder, *overrides, env=None, prefix=(), command="train"):
+def driver(folder, *overrides, env=None, prefix=(), command="train", program=None):
     log = folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")
-    words = [
-        *prefix,
-        sys.executable,
-        "-m",
-        "orchestrator",
-        command,
-        f"run.dir={folder}",
-        *overrides,
-    ]
+    entry = ["-c", program] if program else ["-m", "orchestrator"]
+    words = [*prefix, sys.executable, *entry, command, f"run.dir={folder}", *overrides]
     with log.open("w") as output:
         process = subprocess.Popen(
             words,

@@ -1,0 +1,117 @@
+"""Generations of process groups on the same living workers, with the test in the driver's place."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+
+from orchestrator import UserError, load_config
+from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.embedded import EmbeddedCluster
+from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.survey import Survey
+from orchestrator.cluster.team import Team
+from tests.support.drivers import attached
+from tests.support.runs import layout
+
+PATIENCE = 4
+
+
+@pytest.fixture(scope="module")
+def crew():
+    """Three warm workers, on nodes of 2 and 1."""
+    with EmbeddedCluster() as cluster:
+        cluster.add_node(2)
+        cluster.add_node(1)
+        with attached(cluster), Crew() as crew:
+            crew.nodes = Inventory(load_config(), (), list).take().nodes
+            crew.seats = [node for node in crew.nodes for _ in range(node.gpus)]
+            assert crew.staff(crew.seats) is None
+            yield crew
+
+
+def team_of(crew, size=2):
+    return Team(crew, layout(dp=size), [hand.node for hand in crew.hands[:size]], PATIENCE)
+
+
+def _count(grid):
+    return grid["world"].all_reduce(torch.ones(1)).item()
+
+
+def _rank_one_fails(grid):
+    if grid.rank == 1:
+        raise ValueError("a mistake in the model")
+    return _count(grid)
+
+
+def _rank_one_runs_out(grid):
+    if grid.rank == 1:
+        raise torch.OutOfMemoryError("no room")
+    return _count(grid)
+
+
+def _slowly(grid):
+    time.sleep(1.5 * PATIENCE * grid.rank)
+    return _count(grid)
+
+
+def test_links_are_measured(crew):
+    node = Survey(crew).measured(crew.nodes)[0]
+    assert "network" in node.measured and 1e6 < node.speeds.network < 1e11
+    assert "tensor" in node.measured and 1e8 < node.speeds.tensor < 1e13
+
+
+def test_a_folder_that_a_node_does_not_see_is_found_at_the_start(crew, tmp_path):
+    inventory = Inventory(load_config(), [tmp_path / "checkpoints/marker"], list)
+    with pytest.raises(UserError, match=r"does not see .*checkpoint\.dir"):
+        inventory.take(crew.count())
+
+
+def test_ranks_are_freed_again_and_again_and_leak_nothing(crew):
+    def open_things():
+        assert team_of(crew, 3).call(_count).result == 3
+        process = psutil.Process(crew.hands[0].pid)
+        return process.num_threads() + process.num_fds()
+
+    for _ in range(2):
+        team_of(crew, 3).call(_rank_one_runs_out)
+    hands, before = list(crew.hands), open_things()
+    for _ in range(12):
+        assert team_of(crew, 3).call(_rank_one_runs_out).failure.cause == "out_of_memory"
+    assert open_things() < before + 12 and crew.hands == hands
+
+
+def test_an_error_comes_with_its_own_ranks_traceback_alone(crew):
+    failure = team_of(crew).call(_rank_one_fails).failure
+    assert failure.cause == "error" and failure.detail.startswith("Rank 1 failed.")
+    assert failure.detail.count("Traceback") == 1 and "a mistake in the model" in failure.detail
+
+
+def test_a_healthy_load_or_save_that_outlasts_the_timeout_is_no_hang(crew):
+    assert team_of(crew).call(_slowly).result == 2
+
+
+def test_late_messages_of_an_earlier_generation_are_ignored(crew):
+    earlier = team_of(crew)
+    earlier.call(_count)
+
+    def with_late_messages(grid, actors, generation):
+        import ray
+
+        actor = actors[grid.rank]
+        ray.get([actor.signal.remote(generation, "halt"), actor.cut.remote(generation)])
+        return _count(grid)
+
+    actors = [hand.actor for hand in earlier.hands]
+    assert team_of(crew).call(with_late_messages, actors, earlier.generation).result == 2
+
+
+def test_a_worker_that_dies_while_the_groups_form_does_not_take_the_others_along(crew):
+    team = team_of(crew, 3)
+    os.kill(team.hands[2].pid, signal.SIGKILL)
+    failure = team.call(_count).failure
+    assert (failure.cause, failure.detail[:6]) == ("worker_died", "Rank 2")
+    assert crew.hands == team.hands[:2] and team_of(crew).call(_count).result == 2
