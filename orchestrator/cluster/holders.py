@@ -26,7 +26,9 @@ class Holder:
     def pulse(self) -> None:
         return
 
-    def keep(self, parcel: tuple[Part, Arrays]) -> None:
+    def keep(self, parcel: tuple[Part, Arrays], oldest: Moment | None) -> None:
+        if oldest:
+            self._drop(lambda other: other < oldest)
         self._kept[parcel[0].name] = parcel
 
     def parts(self) -> list[Part]:
@@ -34,9 +36,6 @@ class Holder:
 
     def read(self, wanted: list[tuple[str, int, Any]]) -> Arrays:
         return [self._kept[part][1][number][slices] for part, number, slices in wanted]
-
-    def drop_before(self, moment: Moment) -> None:
-        self._drop(lambda other: other < moment)
 
     def keep_only(self, moment: Moment | None) -> None:
         self._drop(lambda other: other != moment)
@@ -98,13 +97,13 @@ class HoldersVault:
         self._calls: list[Any] = []
         self._failed = False
 
-    def keep(self, part: Part, arrays: Arrays) -> None:
+    def keep(self, part: Part, arrays: Arrays, oldest: Moment | None) -> None:
         try:
             parcel = ray.put((part, arrays))
         except RayError:  # the store is full: the last whole snapshot stays
             self._failed = True
         else:
-            self._calls += [actor.keep.remote(parcel) for actor in self._actors]
+            self._calls += [actor.keep.remote(parcel, oldest) for actor in self._actors]
 
     def is_busy(self, wait_seconds: float = 0) -> bool:
         if self._calls:
@@ -116,7 +115,3 @@ class HoldersVault:
             except RayError:
                 self._failed = True
         return bool(self._calls) or self._failed
-
-    def drop_before(self, moment: Moment) -> None:
-        for actor in self._actors:
-            actor.drop_before.remote(moment)

@@ -10,24 +10,23 @@ from numpy.typing import NDArray
 
 from orchestrator.engine.trainer import Trainer
 from orchestrator.state.boxes import Box
-from orchestrator.state.ledger import Moment, Part
+from orchestrator.state.ledger import Extent, Moment, Part
 from orchestrator.state.snapshot import array_of, extent_of, in_batches
 
-SHARE_OF_TIME = 0.015
-"""That ranks may stall for snapshots. Sending the copies on takes about as much again."""
+SHARE_OF_TIME = {"cuda": 0.02, "cpu": 0.007}
+"""That a rank may spend on snapshots. Sending the copies on takes a virtual GPU's cores too."""
 RECENT_STEPS = 64
+_Parcel = tuple[list[Box], tuple[Extent, ...]]
 
 
 class Vault(Protocol):
     """Memory that outlives this process, with a copy that outlives its node."""
 
-    def keep(self, part: Part, arrays: list[NDArray[Any]]) -> None:
-        """Returns once the arrays may be changed."""
+    def keep(self, part: Part, arrays: list[NDArray[Any]], oldest: Moment | None) -> None:
+        """Returns once the arrays may be changed. What is older than `oldest` is dropped."""
 
     def is_busy(self) -> bool:
         """False once all that it was given is safe."""
-
-    def drop_before(self, moment: Moment) -> None: ...
 
 
 class Snapshots:
@@ -37,43 +36,47 @@ class Snapshots:
         self.last: Moment | None = None
         self._costs: deque[float] = deque(maxlen=3)
         self._taken_at = 0.0
-        own = sum(box.data.numel() for box in trainer.boxes(once=True))
+        self._own = _parcels(trainer.boxes(once=True))
+        own = sum(box.data.numel() for boxes, _ in self._own for box in boxes)
         self._total = round(sum(trainer.tell_all(own)[0]))
 
     def is_due(self) -> bool:
-        """By the cheapest of the last few: the others waited for something else too."""
-        return (time.monotonic() - self._taken_at) * SHARE_OF_TIME >= min(self._costs, default=0)
+        share = SHARE_OF_TIME[self._trainer.grid.device.type]
+        return (time.monotonic() - self._taken_at) * share >= min(self._costs, default=0)
 
     def take(self) -> None:
         """All ranks call this together, and only when their last one is safe."""
-        started = time.monotonic()
-        if self.last:
-            self.vault.drop_before(self.last)
-        self._keep(self._trainer.boxes(once=True), with_metrics=self._trainer.grid.rank == 0)
-        self._taken_at = time.monotonic()
+        # Virtual GPUs share cores, and to wait for one while a peer computes is no loss.
+        clock = time.process_time if self._trainer.grid.device.type == "cpu" else time.monotonic
+        started = clock()
+        self._keep(self._own, self.last, with_metrics=self._trainer.grid.rank == 0)
         if self.last:  # the first also opens connections, and touches fresh memory
-            self._costs.append(self._taken_at - started)
-        self.last = self._moment
+            self._costs.append(clock() - started)
+        self.last, self._taken_at = self._moment, time.monotonic()
 
     def offer(self) -> Part | None:
         """Every box that this rank has. None if it was stopped in the middle of an update."""
-        return self._part(self._trainer.boxes(), True) if self._trainer.is_intact else None
+        if not self._trainer.is_intact:
+            return None
+        return self._part(tuple(map(extent_of, self._trainer.boxes())), with_metrics=True)
 
     def hand_over(self, numbers: Container[int]) -> None:
         """Those of the boxes on offer."""
         boxes = (box for n, box in enumerate(self._trainer.boxes()) if n in numbers)
-        self._keep(boxes, with_metrics=True)
+        self._keep(_parcels(boxes), None, with_metrics=True)
 
     @property
     def _moment(self) -> Moment:
         return Moment(self._trainer.progress.step, self._generation)
 
-    def _keep(self, boxes: Iterable[Box], *, with_metrics: bool) -> None:
-        for batch in in_batches(boxes):
-            self.vault.keep(self._part(batch, with_metrics), list(map(array_of, batch)))
+    def _keep(self, parcels: list[_Parcel], oldest: Moment | None, *, with_metrics: bool) -> None:
+        for boxes, extents in parcels:
+            self.vault.keep(self._part(extents, with_metrics), list(map(array_of, boxes)), oldest)
 
-    def _part(self, boxes: Iterable[Box], with_metrics: bool) -> Part:
-        extents, recent = tuple(map(extent_of, boxes)), tuple(self.recent if with_metrics else ())
-        return Part(
-            uuid.uuid4().hex, self._moment, extents, self._trainer.progress, self._total, recent
-        )
+    def _part(self, extents: tuple[Extent, ...], with_metrics: bool) -> Part:
+        progress, recent = self._trainer.progress, tuple(self.recent if with_metrics else ())
+        return Part(uuid.uuid4().hex, self._moment, extents, progress, self._total, recent)
+
+
+def _parcels(boxes: Iterable[Box]) -> list[_Parcel]:
+    return [(batch, tuple(map(extent_of, batch))) for batch in in_batches(boxes)]

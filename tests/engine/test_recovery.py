@@ -24,14 +24,13 @@ class ListVault:
     def __init__(self):
         self.kept = {}
 
-    def keep(self, part, arrays):
+    def keep(self, part, arrays, oldest):
+        if oldest:
+            self.kept = {name: kept for name, kept in self.kept.items() if kept[0].moment >= oldest}
         self.kept[part.name] = part, [array.copy() for array in arrays]
 
     def is_busy(self):
         return False
-
-    def drop_before(self, moment):
-        self.kept = {name: kept for name, kept in self.kept.items() if kept[0].moment >= moment}
 
 
 def _fetch_from(kept):
@@ -49,7 +48,8 @@ def whole_of(kept):
 
 def _train(grid, job, kept, until):
     """Returns its metrics, its snapshots and, as after a failure, every box that it has."""
-    snapshot.BATCH_BYTES, snapshots.SHARE_OF_TIME = 40_000, float("inf")
+    snapshot.BATCH_BYTES = 40_000
+    snapshots.SHARE_OF_TIME[grid.device.type] = float("inf")
     trainer, reports = Trainer(job, grid), []
     trainer.restore(Snapshot(whole_of(kept), _fetch_from(kept)) if kept else None)
     own = Snapshots(trainer, ListVault(), generation=0)
