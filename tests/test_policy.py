@@ -101,10 +101,10 @@ def test_a_flapping_node_is_taken_back_ever_more_rarely():
     history, growths, in_use = History(), 0, False
     for now in range(3600):
         if now % 30 == 20 and in_use:
-            history.lost([f"node {now}"], now, gone=True)
+            history.lost([f"node {now // 30}"], now, gone=True)
             in_use = False
         elif now % 30 < 20 and not in_use and now >= history.grows_from:
-            history.grew(now)
+            history.grew([f"node {now // 30}"], now)
             growths, in_use = growths + 1, True
     assert growths < 15
     history.lost(["another"], 10_000)

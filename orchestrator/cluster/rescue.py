@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from ray.exceptions import RayError
+
 from orchestrator.cluster.actors import finished
 from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.holders import fetch
+from orchestrator.cluster.inventory import living_nodes
 from orchestrator.cluster.team import Team
 from orchestrator.cluster.watch import Watch
 from orchestrator.engine.job import Halted
@@ -20,11 +23,11 @@ def vaults(nodes: Sequence[str]) -> dict[str, list[str]]:
     return {own: list(dict.fromkeys([own, other])) for own, other in zip(nodes, after, strict=True)}
 
 
-def rescue(crew: Crew, team: Team | None, recorded: int, patience: float) -> Whole | None:
+def rescue(crew: Crew, team: Team, recorded: int, patience: float) -> Whole | None:
     """The newest whole state that is in memory. Afterwards the holders have it alone."""
+    crew.give_up(crew.holders.actors.keys() - living_nodes().keys())
     kept = crew.holders.parts(patience)
-    offers = team.offers() if team else []
-    best = newest_whole([*kept, *offers], recorded)
+    best = newest_whole([*kept, *team.offers()], recorded)
     owed: dict[Hand, list[int]] = defaultdict(list)
     for place in best.places.values() if best else ():
         if isinstance(place.keeper, Hand):
@@ -54,8 +57,6 @@ def _hand_over(crew: Crew, owed: dict[Hand, list[int]], patience: float) -> None
 
 def save(crew: Crew, whole: Whole, draft: Path, patience: float) -> bool:
     """Writes a checkpoint with no worker's help, a box at a time. False if a holder is lost."""
-    from ray.exceptions import RayError
-
     from orchestrator.state import checkpoint
     from orchestrator.state.snapshot import Snapshot
 

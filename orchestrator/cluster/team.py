@@ -20,6 +20,7 @@ from strategies import Layout
 POLL_SECONDS = 0.05
 RETURN_SECONDS = 15
 """For a rank to come back once it is cut free. One that does not is replaced."""
+RETURN_AFTER_AN_ERROR_SECONDS = 2
 
 
 class Team:
@@ -106,8 +107,9 @@ class Team:
         self._working = {h: call for h, call in self._working.items() if h in self._crew.hands}
         for hand in self._working:
             hand.actor.cut.remote(self.generation)
-        if not (error and error.cause in ("error", "bad_request") and not loss):
-            self._collect(max(RETURN_SECONDS, 2 * self._watch.longest_step))
+        is_final = error and error.cause in ("error", "bad_request") and not loss
+        patience = max(RETURN_SECONDS, 2 * self._watch.longest_step)
+        self._collect(RETURN_AFTER_AN_ERROR_SECONDS if is_final else patience)
         self._crew.dismiss(self._working)
         return loss or error or self._watch.stall()
 

@@ -8,8 +8,8 @@ from math import inf
 from orchestrator.planner.hardware import Node
 
 STRIKES, LEFT_OUT_SECONDS = 3, 600.0
-CALM_SECONDS = 120.0
-"""A loss this soon after a growth undoes it, and so counts as a flap."""
+CALM_SECONDS = 90.0
+"""A node that fails this soon after the run has grown onto it has flapped."""
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10.0, 600.0
 STEP_DOWN = 0.85
 """Of a layout's estimate: the room that is left after it has run out of memory."""
@@ -25,6 +25,7 @@ class History:
     _gone: set[str] = field(default_factory=set)
     """Dead or silent, though Ray may list them for a while yet."""
     _grew_at: float = -inf
+    _newcomers: frozenset[str] = frozenset()
     _flaps: int = 0
     _room: dict[str, float] = field(default_factory=dict)
     """By kind of GPU."""
@@ -34,12 +35,13 @@ class History:
         for node in nodes:
             self._strikes.pop(node, None)
 
-    def grew(self, now: float) -> None:
-        self._grew_at = now
+    def grew(self, nodes: Iterable[str], now: float) -> None:
+        self._newcomers, self._grew_at = frozenset(nodes), now
 
     def lost(self, nodes: Collection[str], now: float, *, gone: bool = False) -> list[str]:
         """Returns the living nodes that have now failed too often."""
-        self._flaps = self._flaps + 1 if now - self._grew_at < CALM_SECONDS else 0
+        flapped = now - self._grew_at < CALM_SECONDS and not self._newcomers.isdisjoint(nodes)
+        self._flaps = self._flaps + 1 if flapped else 0
         # One flap may be chance. From the second on, each doubles the wait before the next growth.
         if self._flaps > 1:
             pause = FIRST_PAUSE_SECONDS * 2 ** min(self._flaps - 2, 10)

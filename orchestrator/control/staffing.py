@@ -1,6 +1,7 @@
 """Which plan to run next, and getting warm workers for it."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -84,6 +85,8 @@ class Staffing:
         if time.monotonic() >= self._history.grows_from:
             found = self._plan_on(self._nodes())
             if isinstance(found, Plan) and policy.is_worth_a_resize(found, current):
+                more = Counter(n.id for n in found.nodes) - Counter(n.id for n in current.nodes)
+                self._history.grew(more, time.monotonic())
                 self._hire(found)
             elif time.monotonic() - self._changed_at > SPARE_SECONDS:
                 self._crew.dismiss(set(self._crew.hands) - set(self._crew.pick(current.nodes)))

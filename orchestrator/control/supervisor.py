@@ -35,6 +35,7 @@ class Supervisor:
         self._patience = job.config.elastic.hang_timeout_s
         self._plan: Plan | None = None
         self._team: Team | None = None
+        self._keepers: list[str] = []
         self._in_memory: Whole | None = None
         """Between two generations: the newest state that the holders have."""
         self._has_stepped = self._is_ready = False
@@ -63,11 +64,9 @@ class Supervisor:
         self.job = replace(self.job, config=policy.with_precision(self.job.config, plan.nodes))
         staffing.work = replace(staffing.work, precision=self.job.config.train.precision)
         staffing.first = staffing.first or plan.layout
-        if previous and plan.layout.gpus > previous.layout.gpus:
-            self._history.grew(time.monotonic())
         self._plan = plan = policy.noting_changes(plan, previous.layout if previous else None)
 
-        keepers = staffing.keepers(plan)
+        self._keepers = keepers = staffing.keepers(plan)
         crew.holders.ensure(keepers if plan.has_host_room else ())
         team = Team(crew, plan.layout, plan.nodes, self._patience)
         if self._team:
@@ -133,8 +132,7 @@ class Supervisor:
                     self._has_stepped = True
                     self._history.made_progress({node.id for node in plan.nodes})
             case Protected():  # what the plan began from is needed no more
-                idle = self._crew.holders.actors.keys() - self._staffing.keepers(plan)
-                self._staffing.release(idle)
+                self._staffing.release(self._crew.holders.actors.keys() - self._keepers)
             case Saved():
                 self._journal.checkpoint(self.job, report)
             case Straggling():

@@ -1,9 +1,8 @@
 """Whole runs on clusters whose nodes and workers come and go."""
 
+import json
 import os
 import signal
-
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 from tests.support.drivers import Undisturbed, attached, curve, events, lines_of, wait_until
 from tests.support.runs import random_rows, save_model
@@ -56,10 +55,8 @@ def test_a_drain_a_silent_node_a_wait_and_the_loss_of_all_memory(start, cluster,
         assert f"node {nodes[1][:8]} " in run.event("failure")["detail"]
         saved = run.event("checkpoint")["step"]
         with attached(cluster) as gcs:
-            (wanted,) = get_cluster_resource_state(gcs).cluster_resource_constraints
-        assert [(dict(r.request.resources_bundle), r.count) for r in wanted.resource_requests] == [
-            ({"GPU": 1}, 2)
-        ]
+            wanted = gcs.internal_kv_get(b"autoscaler_resource_request", None)
+        assert [bundle["resources"] for bundle in json.loads(wanted)] == [{"GPU": 1}] * 2
 
         cluster.kill_node(nodes[2])
         for _ in range(2):
@@ -107,9 +104,7 @@ def test_running_out_of_memory_unforeseen_steps_the_plan_down(start, cluster, tm
     undisturbed = Undisturbed(tmp_path / "calm", llama, rows, settings | {"train.seed": 1})
     cluster.add_node(1)
     cap = "cluster.gpu_memory_gib=0.0065"
-    with start(
-        cap, "strategy.micro_batch=8", *undisturbed.overrides, program=HOPEFUL_PLANNER
-    ) as run:
+    with start(cap, *undisturbed.overrides, program=HOPEFUL_PLANNER) as run:
         run.step(8)
         run.stop_after_more_steps()
     assert set(of(run, "failure", "cause")) == {"out_of_memory"}
