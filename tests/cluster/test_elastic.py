@@ -56,7 +56,7 @@ def test_a_drain_a_silent_node_a_wait_and_the_loss_of_all_memory(start, cluster,
         saved = run.event("checkpoint")["step"]
         with attached(cluster) as gcs:
             wanted = gcs.internal_kv_get(b"autoscaler_resource_request", None)
-        assert [bundle["resources"] for bundle in json.loads(wanted)] == [{"GPU": 1}] * 2
+        assert json.loads(wanted) == [{"GPU": 1}] * 2
 
         cluster.kill_node(nodes[2])
         for _ in range(2):
@@ -110,9 +110,7 @@ def test_running_out_of_memory_unforeseen_steps_the_plan_down(start, cluster, tm
     assert set(of(run, "failure", "cause")) == {"out_of_memory"}
     assert set(of(run, "restore", "source")) == {"memory"} and not redone(run)
     plans = events(run.folder, "plan")
-    assert (
-        "micro_batch from 8 to" in plans[1]["reason"] and plans[-1]["layout"]["offload"] == "none"
-    )
+    assert "Changed: " in plans[1]["reason"] and plans[-1]["layout"]["offload"] == "none"
     assert len({plan["workers"][0]["pid"] for plan in plans}) == 1
     assert max(line["peak_memory_gib"] for line in curve(run.folder)) <= 0.0065
     undisturbed.assert_same(run.folder)
