@@ -4,7 +4,7 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Self
 
@@ -99,7 +99,7 @@ class Crew:
             hand.waits_for = hand.actor.warm.remote(hand.node.virtual, self._model)
             return None
         hand.waits_for = None
-        return answer
+        return answer and replace(answer, nodes=frozenset({hand.node.id}))
 
     def pick(self, nodes: Sequence[Node]) -> list[Hand]:
         """A warm worker on each of these, the longest-serving first."""

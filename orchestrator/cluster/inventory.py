@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -53,6 +52,8 @@ class Stock(NamedTuple):
     draining: set[str]
     largest_node: int
     """Its GPUs, free or not."""
+    refused: dict[str, str]
+    """The nodes that cannot take part, and why."""
 
 
 class Inventory:
@@ -65,6 +66,7 @@ class Inventory:
         device, demo = config.cluster.device, (config.model.name or "").startswith("tiny")
         self._gpus_optional = device == "cpu" or (demo and device == "auto")
         self._probed: dict[str, list[Gpu]] = {}
+        self._refused: dict[str, str] = {}
 
     @staticmethod
     def has_gpu_resource() -> bool:
@@ -77,6 +79,13 @@ class Inventory:
         return 0
 
     def take(self, held: Mapping[str, int] | None = None) -> Stock:
+        """At the start of a run, a node that cannot take part is the user's mistake."""
+        stock = self.look(held)
+        for reason in stock.refused.values():
+            raise UserError(reason)
+        return stock
+
+    def look(self, held: Mapping[str, int] | None) -> Stock:
         living, stand_ins, held = living_nodes(), self._stand_ins(), held or {}
         installed = {
             node_id: stand_ins or int(facts["Resources"].get("GPU", 0))
@@ -108,6 +117,7 @@ class Inventory:
             [as_told(node, self._config, installed[node.id]) for node in nodes],
             ray_internals.draining_nodes(),
             max(installed.values(), default=0),
+            dict(self._refused),
         )
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
@@ -117,23 +127,31 @@ class Inventory:
                 self._shared, self._config.device == "cpu"
             )
             for node_id in node_ids
-            if node_id not in self._probed
+            if node_id not in self._probed and node_id not in self._refused
         }
         ray.wait(list(answers.values()), num_returns=len(answers), timeout=PROBE_SECONDS)
         for node_id, answer in answers.items():
             host = living[node_id]["NodeManagerHostname"]
-            with suppress(ray.exceptions.RayError):  # a node that does not answer is left out
-                try:
-                    self._probed[node_id], missing = ray.get(answer, timeout=0)
-                except ray.exceptions.RayTaskError as error:
-                    if isinstance(error.cause, UserError):
-                        raise UserError(f"On {host}: {error.cause}") from None
-                    raise UserError(
-                        f"The node {host} cannot run orchestrator. Install the same version on "
-                        f"every node. It said: {str(error).strip().splitlines()[-1]}"
-                    ) from None
+            try:
+                gpus, missing = ray.get(answer, timeout=0)
+            except ray.exceptions.RayTaskError as error:
+                self._refused[node_id] = _why_not(host, error)
+            except ray.exceptions.RayError:
+                continue  # it is asked again the next time
+            else:
                 if missing:
-                    raise UserError(
+                    self._refused[node_id] = (
                         f"The node {host} does not see {missing[0]}. Put run.dir, checkpoint.dir, "
                         "data.cache_dir and the model on a file system that all nodes share."
                     )
+                else:
+                    self._probed[node_id] = gpus
+
+
+def _why_not(host: str, error: Any) -> str:
+    if isinstance(error.cause, UserError):
+        return f"On {host}: {error.cause}"
+    return (
+        f"The node {host} cannot run orchestrator. Install the same version on every node. "
+        f"It said: {str(error).strip().splitlines()[-1]}"
+    )

@@ -23,6 +23,11 @@ class Failure:
     in_collective: bool = False
     """The rank only lost its peers. The cause is likely to be elsewhere."""
 
+    @property
+    def is_final(self) -> bool:
+        """It would only happen again."""
+        return self.cause in ("error", "bad_request")
+
 
 @dataclass(frozen=True)
 class Seat:

@@ -34,7 +34,7 @@ class Scout:
     def _look(self) -> None:
         while not self._done.wait(SECONDS):
             try:
-                self._latest = self._inventory.take(self._held())
+                self._latest = self._inventory.look(self._held())
             except Exception as error:
                 self._latest = error
                 return

@@ -13,12 +13,13 @@ VIRTUAL_RANKS_ON_A_NODE = 2
 
 class Survey:
     def __init__(self, crew: Crew | None = None, *, even_loopback: bool = True) -> None:
-        """With a crew, the workers that it starts stay in that crew."""
+        """The workers of the first survey stay in `crew`. Later ones may be on another thread."""
         self._crew, self._even_loopback = crew, even_loopback
         self._found: dict[str, dict[str, float]] = {}
 
     def measured(self, nodes: Sequence[Node]) -> list[Node]:
         """Their GPUs must be free. A kind that cannot be measured keeps the figures that it has."""
+        crew, self._crew = self._crew, None
         on_one_host = len({node.host for node in nodes}) == 1
         if not self._even_loopback and on_one_host and nodes[0].virtual:
             return list(nodes)
@@ -28,7 +29,7 @@ class Survey:
                 others = (other for other in free if other is not node)
                 alike = sorted(others, key=lambda other: other.gpu != node.gpu)
                 with Crew() as own:
-                    self._found[node.gpu] = _measure(self._crew or own, [node, *alike[:1]])
+                    self._found[node.gpu] = _measure(crew or own, [node, *alike[:1]])
         return [as_measured(node, self._found.get(node.gpu, {})) for node in nodes]
 
 

@@ -107,7 +107,7 @@ class Team:
         self._working = {h: call for h, call in self._working.items() if h in self._crew.hands}
         for hand in self._working:
             hand.actor.cut.remote(self.generation)
-        is_final = error and error.cause in ("error", "bad_request") and not loss
+        is_final = error and error.is_final and not loss
         patience = max(RETURN_SECONDS, 2 * self._watch.longest_step)
         self._collect(RETURN_AFTER_AN_ERROR_SECONDS if is_final else patience)
         self._crew.dismiss(self._working)

@@ -77,7 +77,8 @@ class Journal:
 
     def failure(self, failure: Failure, *, shown: bool) -> None:
         if self.has_begun:
-            self._folder.event(self.step, "failure", cause=failure.cause, detail=failure.detail)
+            cause = "error" if failure.is_final else failure.cause
+            self._folder.event(self.step, "failure", cause=cause, detail=failure.detail)
         if shown:
             self.display.say(failure.detail, "Failure")
 

@@ -115,7 +115,7 @@ def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, sto
     else:
         display.say(f"attaching to {address_of(config.cluster)}", "Cluster")
     with job.shelf.marked() as marker, connect(config.cluster), Crew(job.model) as crew:
-        survey = Survey(even_loopback=False)
+        survey = Survey(crew, even_loopback=False)
         inventory = Inventory(config, [marker, *shared_paths(job)], survey.measured)
         with Scout(inventory, crew.count) as scout:
             supervisor = Supervisor(job, work, crew, scout, journal, stop)

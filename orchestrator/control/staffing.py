@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import lru_cache
 
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.inventory import ask_autoscaler
@@ -41,7 +42,8 @@ class Staffing:
         self.first: Layout | None = None
         self._config, self._crew, self._scout, self._history = config, crew, scout, history
         self._failed = failed
-        self._planned: tuple[list[Node], Plan | ClusterTooSmall] | None = None
+        self._planned = lru_cache(maxsize=4)(self._replan)
+        self._refused: set[str] = set()
         self._target: Plan | None = None
         self._changed_at = time.monotonic()
         self._asked_for = 0
@@ -121,6 +123,10 @@ class Staffing:
 
     def _review(self, wait_seconds: float) -> None:
         failures = self._crew.review(wait_seconds)
+        for node, reason in self._scout.stock.refused.items():
+            if node not in self._refused:
+                self._refused.add(node)
+                failures.append(Failure("bad_request", reason, frozenset({node})))
         there = {node.id for node in self._nodes()}
         if failures or (self._target and any(n.id not in there for n in self._target.nodes)):
             self._target = None
@@ -139,16 +145,15 @@ class Staffing:
         return self._history.usable(nodes, time.monotonic())
 
     def _plan_on(self, nodes: list[Node]) -> Plan | ClusterTooSmall:
-        if not self._planned or self._planned[0] != nodes:
-            strategy, elastic = self._config.strategy, self._config.elastic
-            try:
-                self._planned = (
-                    nodes,
-                    policy.replan(self.work, nodes, strategy, elastic, self.first),
-                )
-            except ClusterTooSmall as problem:
-                self._planned = nodes, problem
-        return self._planned[1]
+        return self._planned(self.work, tuple(nodes), self.first)
+
+    def _replan(
+        self, work: Workload, nodes: tuple[Node, ...], first: Layout | None
+    ) -> Plan | ClusterTooSmall:
+        try:
+            return policy.replan(work, nodes, self._config.strategy, self._config.elastic, first)
+        except ClusterTooSmall as problem:
+            return problem
 
     def _ask_for(self, least: int) -> None:
         elastic = self._config.elastic

@@ -38,7 +38,7 @@ class Supervisor:
         self._keepers: list[str] = []
         self._in_memory: Whole | None = None
         """Between two generations: the newest state that the holders have."""
-        self._has_stepped = self._is_ready = False
+        self._is_training = self._has_stepped = self._is_ready = False
 
     def run(self) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
@@ -47,7 +47,7 @@ class Supervisor:
             while plan := self._staffing.next_plan(self._stop, journal.display, self._save):
                 team = self._start(plan)
                 self._train(team, plan)
-                failure = self._end(team)
+                failure = self._end(team, plan)
                 if self._stop.wanted or self._step_in_hand == self.job.steps:
                     break
                 if failure:
@@ -86,7 +86,7 @@ class Supervisor:
         return team
 
     def _train(self, team: Team, plan: Plan) -> None:
-        asked = None
+        asked, self._is_training = None, True
         while team.is_working:
             for report in team.poll():
                 self._record(report, plan)
@@ -100,24 +100,20 @@ class Supervisor:
             elif not asked and self._has_stepped and self._staffing.wants_a_pause(plan):
                 team.ask_to(asked := "pause")
 
-    def _end(self, team: Team) -> Failure | None:
+    def _end(self, team: Team, plan: Plan) -> Failure | None:
         """Afterwards the state that the next generation starts from is safe."""
-        journal = self._journal
+        journal, self._is_training = self._journal, False
         journal.paused()
         failure = team.end()
-        assert self._plan
         for report in team.last_reports():
-            self._record(report, self._plan)
+            self._record(report, plan)
         self.job.shelf.discard_drafts()
         self._in_memory = None
         if failure:
-            journal.failure(failure, shown=failure.cause not in ("error", "bad_request"))
+            journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
-        if (
-            failure
-            or not (self._stop.wanted or journal.saved == self.job.steps)
-            or not self._is_ready
-        ):
+        is_over = self._stop.wanted or journal.saved == self.job.steps
+        if not (is_over and journal.saved >= journal.furthest):
             self._in_memory = rescue.rescue(self._crew, team, journal.furthest, self._patience)
             journal.catch_up(self._in_memory.recent if self._in_memory else ())
         return failure
@@ -163,8 +159,7 @@ class Supervisor:
 
     @staticmethod
     def _refuse(failure: Failure) -> None:
-        """An error would only happen again."""
-        if failure.cause in ("error", "bad_request"):
+        if failure.is_final:
             raise (RunFailed if failure.cause == "error" else UserError)(failure.detail)
 
     def _survive(self, failure: Failure, plan: Plan) -> None:
@@ -177,13 +172,15 @@ class Supervisor:
             raise RunFailed(f"It ran out of memory, and no layout takes clearly less. {problem}")
 
     def _not_started(self, failure: Failure) -> None:
-        self._refuse(failure)
+        """A new node that is no good must not end a run that goes well without it."""
+        if not self._plan:
+            self._refuse(failure)
         self._journal.failure(failure, shown=True)
-        self._count(failure)
+        self._count(replace(failure, cause="worker_died", gone=failure.is_final))
 
     def _count(self, failure: Failure) -> None:
         history, elastic = self._history, self.job.config.elastic
-        history.failures_in_a_row += 1
+        history.failures_in_a_row += not self._is_training
         for node in history.lost(failure.nodes, time.monotonic(), gone=failure.gone):
             detail = (
                 f"The node {node[:8]} has failed {STRIKES} times with no step between. Unless it "

@@ -28,13 +28,15 @@ class Pace:
         self._on_gpu = stage.grid.device.type == "cuda"
         self._marks: list[Any] = []
         self.seconds = 0.0
-        """Of the step before."""
+        """Of the step before, as are `tokens`."""
+        self.tokens = self._tokens = 0
         layer = stage.layers[0]
         hooks.replace_forward(layer, partial(self._timed, layer.forward))
 
     def _timed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._marks:
             return forward(*args, **kwargs)
+        self._tokens = hooks.activation_in(args, kwargs).shape[:-1].numel()
         started = self._mark()
         output = forward(*args, **kwargs)
         self._marks = [started, self._mark()]
@@ -49,7 +51,7 @@ class Pace:
 
     def end_step(self) -> None:
         """Call it once the device has finished the step."""
-        (start, end), self._marks = self._marks, []
+        (start, end), self._marks, self.tokens = self._marks, [], self._tokens
         self.seconds = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
 
 
@@ -59,12 +61,14 @@ class Stragglers:
         self._slow_steps: Counter[int] = Counter()
         self._named: set[int] = set()
 
-    def after_step(self, paces: Sequence[float]) -> Iterator[Straggling]:
-        """Names each rank once. Its peers are the others of its stage."""
+    def after_step(self, paces: Sequence[tuple[float, float]]) -> Iterator[Straggling]:
+        """From each rank's seconds and tokens. Its peers are its stage. It is named once."""
         for first in range(0, len(paces), self._stage_size):
             stage = paces[first : first + self._stage_size]
-            usual = median(sorted(stage)[:-1] or stage)
-            for rank, pace in enumerate(stage, first):
+            others = sorted(stage)[:-1] or stage
+            seconds, tokens = (median(column) for column in zip(*others, strict=True))
+            for rank, (pace, own_tokens) in enumerate(stage, first):
+                usual = seconds * max(own_tokens / max(tokens, 1), 1)
                 slow = pace > max(SLOWER * usual, usual + SMALLEST_GAP_SECONDS)
                 self._slow_steps[rank] = (self._slow_steps[rank] + 1) * slow
                 if self._slow_steps[rank] == STEPS_IN_A_ROW and rank not in self._named:

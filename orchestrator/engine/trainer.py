@@ -55,7 +55,7 @@ class Trainer:
         self.progress = Progress()
         self.is_intact = False
         """Whether the boxes hold exactly the state after `progress.step`."""
-        self.paces: list[float] = []
+        self.paces: list[tuple[float, float]] = []
         self._sequences = Sequences(job.tokens)
         config, offloaded = job.config, grid.layout.offload != "none"
         self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
@@ -122,9 +122,11 @@ class Trainer:
         squared_norm = self._finish_gradients()
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
-        loss, aux_loss, squares, peaks, self.paces, *requests = self.tell_all(
-            *sums, squared_norm, self.meter.take_peak(), self._pace.seconds, *asked
+        measures = self.meter.take_peak(), self._pace.seconds, self._pace.tokens
+        loss, aux_loss, squares, peaks, times, sizes, *requests = self.tell_all(
+            *sums, squared_norm, *measures, *asked
         )
+        self.paces = list(zip(times, sizes, strict=True))
         self._pace.end_step()
 
         norm = math.sqrt(sum(squares)) / scale

@@ -173,6 +173,6 @@ def _with_a_slow_rank(grid, job):
 
 def test_a_straggler_is_named_once(tmp_path, llama):
     run = Run.create(
-        tmp_path, llama, random_rows([4, 4]), {"train.steps": 25, "train.global_batch": 2}
+        tmp_path, llama, random_rows([4, 5]), {"train.steps": 25, "train.global_batch": 2}
     )
     assert on_ranks(layout(dp=2), _with_a_slow_rank, run.job, cpu=True)[0] == [1]
