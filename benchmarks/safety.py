@@ -5,10 +5,10 @@ Two workers on two nodes train under `zero1`. The ways to run take turns on the 
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from benchmarks.harness import LARGE, llama_job, print_table
@@ -26,7 +26,9 @@ from tests.support.drivers import attached
 from tests.support.runs import layout
 
 WARM_UP_STEPS, SAVE_EVERY = 3, 3
-MODELS: dict[str, tuple[dict[str, Any], int]] = {"0.8M": (SMALL, 64), "11M": (LARGE, 128)}
+SHORTEST_SNAPSHOT_SECONDS = 0.003
+MODELS: dict[str, tuple[dict[str, Any], int, int]] = {"0.8M": (SMALL, 64, 1), "11M": (LARGE, 64, 4)}
+"""With the length of a sequence, and how many times longer a turn is."""
 Lines = list[dict[str, Any]]
 
 
@@ -55,29 +57,48 @@ def pace(lines: Lines) -> float:
     return (lines[-1]["time"] - lines[0]["time"]) / (len(lines) - 1)
 
 
-def snapshots(crew: Crew, turns: int, seconds: float) -> Iterator[list[str]]:
-    for name, (fields, seq_len) in MODELS.items():
+def cost_of_snapshots(runs: Sequence[Lines]) -> tuple[int, float, float]:
+    """Their number, and as shares of the time: their stalls, and how they slow the next step.
+
+    A step that follows a snapshot is held against its two neighbours, as the machine's mood drifts.
+    """
+    stalled, slowed = [], []
+    for run in runs:
+        gaps, seconds = stalls(run), {line["step"]: line["step_seconds"] for line in run}
+        for step in (step for step in gaps if gaps[step] > SHORTEST_SNAPSHOT_SECONDS):
+            stalled.append(gaps[step])
+            if step + 2 in seconds:
+                slowed.append(seconds[step + 1] - (seconds[step] + seconds[step + 2]) / 2)
+    total = sum(run[-1]["time"] - run[0]["time"] for run in runs)
+    return len(stalled), sum(stalled) / total, len(stalled) * mean(slowed) / total
+
+
+def snapshots(crew: Crew, turns: int, seconds: float) -> Iterator[list[Any]]:
+    for name, (fields, seq_len, longer) in MODELS.items():
+        runs: dict[bool, list[Lines]] = {True: [], False: []}
         with llama_job(fields, 16, seq_len, train__steps=10**6) as job:
-            runs = [
-                [train(crew, job, seconds, has_host_room=room) for room in (True, False)]
-                for _ in range(turns)
-            ]
-        stalled = (
-            sum(sum(stalls(run).values()) for run in kind)
-            / sum(run[-1]["time"] - run[0]["time"] for run in kind)
-            for kind in zip(*runs, strict=True)
-        )
-        ratios = sorted(pace(on) / pace(off) for on, off in runs)
-        spread = f"{median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        yield [name, *(f"{share:.1%}" for share in stalled), spread]
+            for turn in range(turns):
+                for room in (True, False) if turn % 2 else (False, True):
+                    runs[room].append(train(crew, job, longer * seconds, has_host_room=room))
+        count, stalled, slowed = cost_of_snapshots(runs[True])
+        ratios = sorted(pace(on) / pace(off) for on, off in zip(*runs.values(), strict=True))
+        spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        yield [
+            name,
+            count,
+            *(f"{share:.1%}" for share in (stalled, slowed, stalled + slowed)),
+            spread,
+        ]
 
 
 def checkpoints(crew: Crew, seconds: float) -> Iterator[list[str]]:
-    for name, (fields, seq_len) in MODELS.items():
+    for name, (fields, seq_len, longer) in MODELS.items():
         with llama_job(fields, 16, seq_len, train__steps=10**6) as job:
             job = replace(job, config=changed(job.config, {"checkpoint.every_steps": SAVE_EVERY}))
-            runs = [train(crew, job, seconds, has_host_room=room) for room in (True, False)]
-        # The stall of the step that begins a save, and of the later one that seals it.
+            runs = [
+                train(crew, job, longer * seconds, has_host_room=room) for room in (True, False)
+            ]
+        # All the stalls from one save to the next, with any snapshot's.
         behind, blocking = (
             median(
                 sum(gaps[n] for n in range(step, step + SAVE_EVERY))
@@ -92,8 +113,8 @@ def checkpoints(crew: Crew, seconds: float) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=15, help="of each turn")
+    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=6, help="of each turn")
     args = parser.parse_args()
     with EmbeddedCluster() as cluster:
         for _ in range(2):
@@ -102,7 +123,7 @@ def main() -> None:
             nodes = Inventory(load_config(), (), list).take().nodes
             crew.holders.ensure(node.id for node in nodes)
             assert not crew.staff(nodes)
-            header = ["Parameters", "Stalled, with", "Without", "Time a step, with over without"]
+            header = ["Parameters", "Snapshots", "Stalls", "Slowing", "In all", "With over without"]
             print_table("Snapshots", header, snapshots(crew, args.turns, args.seconds))
             header = ["Parameters", "Background, ms", "Blocking, ms", "Ratio", "Time a step, ratio"]
             print_table("A checkpoint's stall", header, checkpoints(crew, 2 * args.seconds))

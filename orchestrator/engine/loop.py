@@ -35,7 +35,7 @@ class Loop:
         self._tell(Ready(trainer.progress.step))
         self._saved_at = time.monotonic() - self.unsaved_seconds
         self._is_protected = False
-        with Saver(trainer) as saver:
+        with Saver(trainer, self.report) as saver:
             while trainer.progress.step < trainer.job.steps:
                 metrics, asked = trainer.step(self._requests(saver))
                 self.stepping_since = None
@@ -81,14 +81,14 @@ class Loop:
         due = asked.save or asked.stop or bool(every and progress.step % every == 0)
         # After a bad step the weights are suspect, and must not push good checkpoints out.
         begins = carries or (due and not progress.bad_steps)
-        if saver.pending and (begins or leaves or not asked.still_writing):
-            self._tell(saver.finish())
+        if not asked.still_writing:
+            saver.all_have_written()
         if begins:
             in_background = self.saves_in_background and not leaves
             saver.begin(job.shelf.draft(progress.step, self.attempt), in_background=in_background)
             self._saved_at = time.monotonic()
-            if not in_background:
-                self._tell(saver.finish())
+        elif leaves:
+            saver.finish()
 
     def _snapshot(self, asked: Requests) -> None:
         if not self.snapshots or asked.still_copying:

@@ -1,11 +1,12 @@
 """Writing a rank's part of a checkpoint, while training goes on if there is memory for a copy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,16 +17,18 @@ from orchestrator.state.boxes import Box
 
 
 class Saver:
-    """One checkpoint at a time. Use it in a `with` block, which leaves no thread writing."""
+    """One checkpoint at a time. Use it in a `with` block, which leaves no thread writing.
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._grid = trainer, trainer.grid
+    All ranks make the same calls. Rank 0 seals a draft once all have written, and reports it.
+    """
+
+    def __init__(self, trainer: Trainer, report: Callable[[Saved], None]) -> None:
+        self._trainer, self._grid, self._report = trainer, trainer.grid, report
         self._thread = ThreadPoolExecutor(1)
-        self._copies: list[Box] = []
-        self._writing: Future[None] = Future()
+        self._copies: list[tuple[Box, Box]] = []
+        self._work: Future[None] | None = None
+        self._unsealed: Saved | None = None
         self._closed = False
-        self.pending: Saved | None = None
-        """Begun, and not yet sealed."""
 
     def __enter__(self) -> "Saver":
         return self
@@ -35,41 +38,52 @@ class Saver:
         self._thread.shutdown()
 
     def begin(self, draft: Path, *, in_background: bool) -> None:
-        self.pending = Saved(draft, self._trainer.progress)
-        boxes = iter(self._copied()) if in_background else self._trainer.boxes(once=True)
+        self.finish()
+        self._unsealed = Saved(draft, self._trainer.progress)
+        boxes = self._copied() if in_background else self._trainer.boxes(once=True)
         wanted = takewhile(lambda _: not self._closed, boxes)
-        self._writing = self._thread.submit(checkpoint.write_boxes, draft, self._grid.rank, wanted)
+        self._submit(checkpoint.write_boxes, draft, self._grid.rank, wanted)
         if not in_background:
-            self._wait()
+            self.finish()
 
     def is_writing(self) -> bool:
-        if self.pending and self._writing.done():
+        if self._work and self._work.done():
             self._wait()  # for its error, if it has one
-        return bool(self.pending) and not self._writing.done()
+        return bool(self._work)
 
-    def finish(self) -> Saved:
-        """All ranks call this together."""
+    def all_have_written(self) -> None:
+        saved, self._unsealed = self._unsealed, None
+        if saved and self._grid.rank == 0:
+            self._submit(self._seal, saved.draft, saved)
+
+    def finish(self) -> None:
         self._wait()
-        self._trainer.wait_for_all()
-        saved, self.pending = self.pending, None
-        assert saved
-        if self._grid.rank == 0:
-            with _plainly(saved.draft):
-                checkpoint.seal(saved.draft, self._grid.layout.gpus)
-        return saved
+        if self._unsealed:
+            self._trainer.wait_for_all()
+            self.all_have_written()
+            self._wait()
+
+    def _seal(self, draft: Path, saved: Saved) -> None:
+        checkpoint.seal(draft, self._grid.layout.gpus)
+        self._report(saved)
+
+    def _submit(self, work: Callable[..., None], draft: Path, *args: Any) -> None:
+        self._work = self._thread.submit(_plainly(draft)(work), draft, *args)
 
     def _wait(self) -> None:
-        assert self.pending
-        with _plainly(self.pending.draft):
-            self._writing.result()
+        work, self._work = self._work, None
+        if work:
+            work.result()
 
-    def _copied(self) -> list[Box]:
+    def _copied(self) -> Iterator[Box]:
         """So that the next step cannot change what is being written. The memory is used again."""
-        for number, box in enumerate(self._trainer.boxes(once=True)):
-            if number == len(self._copies):
-                self._copies.append(replace(box, data=torch.empty_like(box.data, device="cpu")))
-            self._copies[number].data.copy_(box.data)
-        return self._copies
+        self._copies = self._copies or [
+            (box, replace(box, data=torch.empty_like(box.data, device="cpu")))
+            for box in self._trainer.boxes(once=True)
+        ]
+        for box, copy in self._copies:
+            copy.data.copy_(box.data)
+        return (copy for _, copy in self._copies)
 
 
 @contextmanager
