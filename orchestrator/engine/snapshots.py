@@ -13,7 +13,7 @@ from orchestrator.state.boxes import Box
 from orchestrator.state.ledger import Extent, Moment, Part
 from orchestrator.state.snapshot import array_of, extent_of, in_batches
 
-SHARE_OF_TIME = {"cuda": 0.02, "cpu": 0.007}
+SHARE_OF_TIME = {"cuda": 0.02, "cpu": 0.004}
 """That a rank may spend on snapshots. Sending the copies on takes a virtual GPU's cores too."""
 RECENT_STEPS = 64
 _Parcel = tuple[list[Box], tuple[Extent, ...]]
