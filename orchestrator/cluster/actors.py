@@ -9,6 +9,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+START_SECONDS = 45
+"""For an actor's process to be there. Another job may have taken its GPU first."""
 Key = TypeVar("Key")
 
 

@@ -10,15 +10,13 @@ from typing import Any, Self
 
 import ray
 
-from orchestrator.cluster.actors import finished, on_node, why_dead
+from orchestrator.cluster.actors import START_SECONDS, finished, on_node, why_dead
 from orchestrator.cluster.holders import Holders
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Failure
 from orchestrator.cluster.worker import THREADS, Worker
 from orchestrator.planner.hardware import Node
 
-START_SECONDS = 45
-"""For a worker to get its GPU. Another job may have taken it first."""
 WARM_SECONDS = 600
 
 

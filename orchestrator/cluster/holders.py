@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.cluster.actors import on_node, results_by
+from orchestrator.cluster.actors import START_SECONDS, finished, on_node, results_by
 from orchestrator.engine.job import Halted
 from orchestrator.state.ledger import Moment, Part, Place
 
@@ -52,21 +52,34 @@ class Holders:
     def __init__(self) -> None:
         self.actors: dict[str, Any] = {}
         """By node."""
+        self._hellos: dict[str, tuple[Any, float]] = {}
 
     def ensure(self, nodes: Iterable[str]) -> None:
         actor = ray.remote(max_concurrency=4)(Holder)
         for node in (node for node in nodes if node not in self.actors):
-            self.actors[node] = actor.options(**on_node(node)).remote()
+            self.actors[node] = holder = actor.options(**on_node(node)).remote()
+            self._hellos[node] = holder.pulse.remote(), time.monotonic() + START_SECONDS
+
+    def started(self) -> dict[str, Any]:
+        """The actors that ought to answer. A process that is still starting is not silent."""
+        now = time.monotonic()
+        answered = finished({node: call for node, (call, _) in self._hellos.items()})
+        self._hellos = {
+            node: hello
+            for node, hello in self._hellos.items()
+            if node not in answered and now < hello[1]
+        }
+        return {node: actor for node, actor in self.actors.items() if node not in self._hellos}
 
     def parts(self, patience: float) -> list[tuple[str, Part]]:
         """With the node of each. A holder that is dead or does not answer is given up."""
-        calls = {node: actor.parts.remote() for node, actor in self.actors.items()}
+        calls = {node: actor.parts.remote() for node, actor in self.started().items()}
         answers = results_by(calls, time.monotonic() + patience)
         self.dismiss(calls.keys() - answers.keys())
         return [(node, part) for node, parts in answers.items() for part in parts]
 
     def keep_only(self, moment: Moment | None, patience: float) -> None:
-        calls = {node: actor.keep_only.remote(moment) for node, actor in self.actors.items()}
+        calls = {node: actor.keep_only.remote(moment) for node, actor in self.started().items()}
         results_by(calls, time.monotonic() + patience)
 
     def dismiss(self, nodes: Collection[str]) -> None:

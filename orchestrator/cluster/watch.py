@@ -26,8 +26,7 @@ class Watch:
     def __init__(self, crew: Crew, hands: Sequence[Hand], patience: float) -> None:
         self._crew, self._hands, self.patience = crew, hands, patience
         self._nodes = {hand.node.id: hand.node for hand in hands}
-        self._actors: dict[Member, Any] = {hand: hand.actor for hand in hands}
-        self._actors.update(crew.holders.actors.items())
+        self._actors: dict[Member, Any] = {}
         self._pulses: dict[Member, Any] = {}
         self._sent_at = -float("inf")
         self._dead: dict[Member, str] = {}
@@ -40,7 +39,7 @@ class Watch:
 
     def sees_trouble(self) -> bool:
         waited = time.monotonic() - self._sent_at
-        self._forget_dismissed()
+        self._update_members()
         steps = [ray.get(call) or 0.0 for call in self._answered(self._pulses, 0)]
         self._stuck_for = max(self._stuck_for, *steps, 0) if steps else self._stuck_for
         if self._pulses and waited > self.patience:
@@ -58,7 +57,7 @@ class Watch:
 
     def roll_call(self, ask: Callable[[Any], Any]) -> Failure | None:
         """Asks every worker. Gives up those that are lost, and says who they were."""
-        self._forget_dismissed()
+        self._update_members()
         calls = {
             member: ask(actor) if isinstance(member, Hand) else actor.pulse.remote()
             for member, actor in self._actors.items()
@@ -106,11 +105,11 @@ class Watch:
     def _node(self, node_id: str) -> str:
         return str(self._nodes.get(node_id, f"node {node_id[:8]}"))
 
-    def _forget_dismissed(self) -> None:
-        holders = self._crew.holders.actors
-        for node in [m for m in self._actors if isinstance(m, str) and m not in holders]:
-            del self._actors[node]
-            self._pulses.pop(node, None)
+    def _update_members(self) -> None:
+        """Holders come and go in the course of a generation."""
+        self._actors = {hand: hand.actor for hand in self._hands}
+        self._actors.update(self._crew.holders.started().items())
+        self._pulses = {m: call for m, call in self._pulses.items() if m in self._actors}
 
     def _answered(self, calls: dict[Member, Any], wait_seconds: float) -> list[Any]:
         """Takes the finished calls out, notes the deaths, and returns the others."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.planner.kept import Kept
 from orchestrator.planner.layouts import Array, Layouts, ceil_div
 from orchestrator.planner.placement import Floor
 
@@ -41,9 +42,7 @@ class Footprint:
     def __init__(self, layouts: Layouts, floor: Floor) -> None:
         self.c, self.model, self._floor = layouts, layouts.work.model, floor
         self.number = layouts.work.number(virtual=floor.virtual)
-        self.kept = self.model.activations(self.number)
-        self.tokens = np.minimum(layouts.micro_batch, layouts.rows) * layouts.work.seq_len
-        self.own_tokens = self.tokens / layouts.cp
+        self._kept = Kept(layouts, virtual=floor.virtual)
 
     @cached_property
     def peak(self) -> Array:
@@ -81,10 +80,10 @@ class Footprint:
 
     @cached_property
     def moments(self) -> list[Memory]:
-        c, n, kept = self.c, self.number, self._kept_activations
+        c, n, kept = self.c, self.number, self._kept.all_in_flight
         layer, outside, head = c.layer_held, c.outside_held, self._head_gradient
         masters, optimizer = (c.sharded * size * self._on_gpu for size in (MASTER, MOMENTS))
-        logits, waiting = self._logits
+        logits, waiting = self._kept.logits
         early, late = self._gradients
         # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
         stay = n * c.held * (c.zero < 3)
@@ -95,7 +94,7 @@ class Footprint:
         last_buffer = GRADIENT * np.maximum(outside, layer) * self._reduces * (c.micro_batches > 1)
         other_stages = (c.chunks - 1) * buffer
         put_off = GRADIENT * outside * (c.pp_schedule == "zero_bubble") * self._reduces
-        left = kept - self._micro_batch / c.chunks
+        left = kept - self._kept.micro_batch / c.chunks
 
         def moment(weights: Array, gradients: Array, tokens: Array, buffers: Array) -> Memory:
             buffers = buffers + other_stages
@@ -108,7 +107,7 @@ class Footprint:
         in_last_layer = moment(
             np.maximum(stay, two_layers),
             early,
-            kept + self._layer_at_work,
+            kept + self._kept.layer_at_work,
             head + n * layer + np.maximum(last_buffer, buffer),
         )
         after_last_layer = moment(
@@ -117,7 +116,7 @@ class Footprint:
         in_first_layer = moment(
             np.maximum(stay_late, n * (outside + layer)),
             np.where(c.pp_schedule == "zero_bubble", early, late),
-            left + self._owed / c.chunks + self._layer + self._layer_at_work,
+            left + self._kept.owed / c.chunks + self._kept.layer + self._kept.layer_at_work,
             head + n * layer + buffer,
         )
         # From here on, a lone pass's results are among the gradients.
@@ -158,7 +157,7 @@ class Footprint:
         staying = self._on_gpu | (c.shards < c.dp * c.cp)
         late = np.where(self._reduces, c.sharded * staying, c.held) * GRADIENT
         # If every forward pass comes first, there are gradients only once one pass is undone.
-        undone = self._micro_batch * (c.micro_batches <= self._in_flight)
+        undone = self._kept.micro_batch * (c.micro_batches <= self._kept.in_flight)
         kept = (c.micro_batches > 1) & (self._on_gpu | ~self._reduces)
         return np.maximum(late - undone, 0) * kept, late
 
@@ -166,79 +165,3 @@ class Footprint:
     def _head_gradient(self) -> Array:
         c, model = self.c, self.model
         return self.number * c.share.has_head * model.width * model.vocabulary / c.tp
-
-    @cached_property
-    def _kept_activations(self) -> Array:
-        return self._in_flight * self._micro_batch + self._passes_behind * self._owed
-
-    @cached_property
-    def _passes_behind(self) -> Array:
-        return np.minimum(self.c.share.rank, self.c.micro_batches - self._in_flight)
-
-    @cached_property
-    def _owed(self) -> Array:
-        """What zero-bubble keeps of a pass for later: both sides of each projection."""
-        c, share, width = self.c, self.c.share, self.model.width
-        numbers = 4 * width * share.layers + (share.in_layers - share.in_experts) / width / c.tp
-        return self.own_tokens * numbers * self.number * (c.pp_schedule == "zero_bubble")
-
-    @cached_property
-    def _in_flight(self) -> Array:
-        """The micro-batches whose activations a rank holds at once."""
-        c = self.c
-        behind = c.pp - 1 - c.share.rank
-        interleaved = (2 * behind + (c.chunks - 1) * c.pp + 1) / c.chunks
-        count = np.where(c.chunks > 1, interleaved, behind + 1)
-        return np.where(
-            c.pp_schedule == "gpipe", c.micro_batches, np.minimum(count, c.micro_batches)
-        )
-
-    @cached_property
-    def _whole_layer(self) -> Array:
-        """What a layer keeps without recompute."""
-        c, kept, seq_len = self.c, self.kept, self.c.work.seq_len
-        each = kept.between / c.tp_slices + kept.entering + c.kv_copied * self.number
-        each = each + (kept.inside + kept.scores * seq_len) / c.tp
-        return self.own_tokens * each + self._mask * (c.cp == 1)
-
-    @cached_property
-    def _mask(self) -> Array:
-        return self.tokens * self.c.work.seq_len * self.kept.mask
-
-    @cached_property
-    def _dear_inside(self) -> Array:
-        """The numbers that selective recompute keeps inside a layer's blocks, for each token."""
-        return (self.model.columns + self.model.attention_width) / self.c.tp + self.c.kv_copied
-
-    @cached_property
-    def _layer(self) -> Array:
-        c, model = self.c, self.model
-        results = self._dear_inside + model.width * (1 + max(model.top_k, 1))
-        numbers = model.width / c.tp_slices + results * (c.recompute == "selective")
-        recomputed = self.own_tokens * numbers * self.number
-        return np.where(c.recompute == "none", self._whole_layer, recomputed)
-
-    @cached_property
-    def _layer_at_work(self) -> Array:
-        """What a layer takes beyond that, in its backward pass."""
-        c, model = self.c, self.model
-        gradients = self.own_tokens * self.number * (model.columns / 2 / c.tp + 2 * model.width)
-        there = self.own_tokens * self.number * self._dear_inside * (c.recompute == "selective")
-        return gradients + (self._whole_layer - there) * (c.recompute != "none")
-
-    @cached_property
-    def _micro_batch(self) -> Array:
-        c, share = self.c, self.c.share
-        ends = self.tokens * self.kept.ends * share.has_head
-        return share.layers * self._layer + ends + self._mask * (c.cp > 1)
-
-    @cached_property
-    def _logits(self) -> tuple[Array, Array]:
-        """In the loss, and at other times."""
-        c = self.c
-        count = self.own_tokens * self.model.vocabulary / c.tp * c.share.has_head
-        others = np.where(c.pp_schedule == "gpipe", c.micro_batches - 1, 0)
-        waiting = count * (4 + self.kept.logit) * others
-        copy = 0 if self._floor.virtual else self.number % 4  # CUDA's logsumexp makes one more
-        in_loss = np.where(c.tp == 1, 12, 8 + copy) + self.kept.logit
-        return waiting + count * in_loss, waiting

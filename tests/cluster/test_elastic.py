@@ -90,9 +90,9 @@ def test_the_last_gpu_cannot_hold_the_model_and_offloads_it(start, cluster, tmp_
 HOPEFUL_PLANNER = """
 import sys
 from orchestrator.cli.main import main
-from orchestrator.planner.memory import Footprint
+from orchestrator.planner.kept import Kept
 
-Footprint._micro_batch = property(lambda self, real=Footprint._micro_batch.func: real(self) / 2)
+Kept.micro_batch = property(lambda self, real=Kept.micro_batch.func: real(self) / 2)
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -30,12 +30,29 @@ def addresses_of(processes):
     return found
 
 
-def test_a_worker_and_then_the_driver_are_killed_and_it_resumes_as_ddp(tmp_path, undisturbed):
+def workers_of(run):
+    found = set()
+    for process in run.descendants():
+        with suppress(psutil.NoSuchProcess):
+            found |= {process.pid} if "ray::Worker" in "".join(process.cmdline()) else set()
+    return found
+
+
+def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
+    tmp_path, undisturbed
+):
     folder, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
     two = ["+strategy=pp", "cluster.gpus_per_node=1", "checkpoint.every_steps=4"]
     with driver(folder, *two, *undisturbed.overrides, env={"HOME": str(home)}) as first:
-        os.kill(first.trains_on(2)["workers"][0]["pid"], signal.SIGKILL)
+        doomed, survivor = first.trains_on(2)["workers"]
+        killed = [doomed["pid"]]
+        os.kill(doomed["pid"], signal.SIGKILL)
+        for _ in range(2):  # and so is each worker that comes in its place
+            (new,) = wait_until(lambda: workers_of(first) - {survivor["pid"], *killed}, "another")
+            killed.append(new)
+            os.kill(new, signal.SIGKILL)
+        assert first.event("node_left_out")["node"] == doomed["node"]
         failure = first.event("failure")
         assert (failure["cause"], failure["detail"][:6]) == ("worker_died", "Rank 0")
         first.step(failure["step"] + 9)
