@@ -43,7 +43,7 @@ def train(crew: Crew, job: Job, seconds: float, *, has_host_room: bool) -> Lines
         assert team.is_working, team.end()
         lines += [report.metrics for report in team.poll() if isinstance(report, Stepped)]
     team.end()
-    crew.holders.keep_only(None, 60)
+    crew.holders.keep_only([], 60)
     job.shelf.discard_drafts()
     return lines[WARM_UP_STEPS:]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.cluster.embedded import EmbeddedCluster
 
-STEPS_BETWEEN_FAULTS = 15
+STEPS_BETWEEN_FAULTS, PATIENCE_SECONDS = 15, 300
 
 
 def lines(path: Path) -> list[dict]:
@@ -24,13 +24,13 @@ def lines(path: Path) -> list[dict]:
 
 def train_on(gpus: int, run: subprocess.Popen, folder: Path) -> list[dict]:
     """Waits for some steps on so many GPUs, and returns their workers."""
-    start = len(lines(folder / "metrics.jsonl"))
-    while (
-        sum(s["gpus"] == gpus for s in lines(folder / "metrics.jsonl")[start:])
-        < STEPS_BETWEEN_FAULTS
-    ):
-        if run.poll() is not None:
-            sys.exit("The run has ended.")
+    start, deadline = len(lines(folder / "metrics.jsonl")), time.monotonic() + PATIENCE_SECONDS
+    while True:
+        steps = [line for line in lines(folder / "metrics.jsonl")[start:] if line["gpus"] == gpus]
+        if len(steps) >= STEPS_BETWEEN_FAULTS:
+            break
+        if run.poll() is not None or time.monotonic() > deadline:
+            sys.exit(f"The run did not get going on {gpus} GPUs.")
         time.sleep(0.2)
     return [event for event in lines(folder / "events.jsonl") if "workers" in event][-1]["workers"]
 
@@ -40,10 +40,13 @@ def announce(text: str) -> None:
 
 
 def main(folder: Path, cluster: EmbeddedCluster) -> None:
+    announce(
+        "A run with no end starts on 2 nodes. It will meet three changes, and then be stopped."
+    )
     first, _ = cluster.add_node(2), cluster.add_node(2)
     overrides = ["strategy=dp_pp", "strategy.zero=1", "train.steps=100000", f"run.dir={folder}"]
     run = subprocess.Popen(
-        [sys.executable, "-m", "orchestrator", *overrides, "elastic.hang_timeout_s=5"],
+        [sys.executable, "-m", "orchestrator", *overrides, "elastic.hang_timeout_s=8"],
         env=os.environ | cluster.environment | {"RAY_ADDRESS": cluster.address},
     )
     try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 START_SECONDS = 45
@@ -44,6 +44,8 @@ def why_dead(call: Any) -> str | None:
     """What a finished call says of its actor's death, if it is dead."""
     try:
         ray.get(call)
+    except RayTaskError as error:
+        return f"it raised {str(error).strip().splitlines()[-1]}"
     except RayError as error:
         if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
             return "Ray ended it, as the host ran out of memory"

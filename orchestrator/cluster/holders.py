@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 
 from orchestrator.cluster.actors import START_SECONDS, finished, on_node, results_by
 from orchestrator.engine.job import Halted
-from orchestrator.state.ledger import Moment, Part, Place
+from orchestrator.state.ledger import Moment, Part, Place, Whole
 
 Arrays = list[Any]
 
@@ -37,8 +37,8 @@ class Holder:
     def read(self, wanted: list[tuple[str, int, Any]]) -> Arrays:
         return [self._kept[part][1][number][slices] for part, number, slices in wanted]
 
-    def keep_only(self, moment: Moment | None) -> None:
-        self._drop(lambda other: other != moment)
+    def keep_only(self, moments: list[Moment]) -> None:
+        self._drop(lambda other: other not in moments)
 
     def _drop(self, unwanted: Callable[[Moment], bool]) -> None:
         for part in self.parts():
@@ -78,8 +78,9 @@ class Holders:
         self.dismiss(calls.keys() - answers.keys())
         return [(node, part) for node, parts in answers.items() for part in parts]
 
-    def keep_only(self, moment: Moment | None, patience: float) -> None:
-        calls = {node: actor.keep_only.remote(moment) for node, actor in self.started().items()}
+    def keep_only(self, wholes: Iterable[Whole | None], patience: float) -> None:
+        moments = [whole.moment for whole in wholes if whole]
+        calls = {node: actor.keep_only.remote(moments) for node, actor in self.started().items()}
         results_by(calls, time.monotonic() + patience)
 
     def dismiss(self, nodes: Collection[str]) -> None:

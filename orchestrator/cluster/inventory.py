@@ -49,7 +49,6 @@ def ask_autoscaler(gpus: int) -> None:
 class Stock(NamedTuple):
     nodes: list[Node]
     """With the GPUs that are free, or that this run holds."""
-    draining: set[str]
     largest_node: int
     """Its GPUs, free or not."""
     refused: dict[str, str]
@@ -109,13 +108,15 @@ class Inventory:
                 nodes.append(with_devices(node, devices, self._config))
         # NCCL and gloo do not mix, so real GPUs push virtual ones out.
         nodes = self._measure([node for node in nodes if not node.virtual] or nodes)
-        nodes = [
-            replace(node, gpus=min(node.gpus + held.get(node.id, 0), installed[node.id]))
-            for node in nodes
-        ]
+        told = []
+        for node in nodes:
+            gpus = min(node.gpus + held.get(node.id, 0), installed[node.id])
+            try:
+                told.append(as_told(replace(node, gpus=gpus), self._config, installed[node.id]))
+            except UserError as error:
+                self._refused[node.id] = f"On {node.host}: {error}"
         return Stock(
-            [as_told(node, self._config, installed[node.id]) for node in nodes],
-            ray_internals.draining_nodes(),
+            told,
             max(installed.values(), default=0),
             dict(self._refused),
         )

@@ -11,10 +11,9 @@ from orchestrator.cluster.actors import finished
 from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.holders import fetch
 from orchestrator.cluster.inventory import living_nodes
-from orchestrator.cluster.team import Team
 from orchestrator.cluster.watch import Watch
 from orchestrator.engine.job import Halted
-from orchestrator.state.ledger import Whole, newest_whole
+from orchestrator.state.ledger import Part, Whole, newest_whole
 
 
 def vaults(nodes: Sequence[str]) -> dict[str, list[str]]:
@@ -23,19 +22,22 @@ def vaults(nodes: Sequence[str]) -> dict[str, list[str]]:
     return {own: list(dict.fromkeys([own, other])) for own, other in zip(nodes, after, strict=True)}
 
 
-def rescue(crew: Crew, team: Team, recorded: int, patience: float) -> Whole | None:
+def rescue(
+    crew: Crew, offers: Sequence[tuple[Hand, Part]], recorded: int, patience: float
+) -> Whole | None:
     """The newest whole state that is in memory. Afterwards the holders have it alone."""
     crew.give_up(crew.holders.actors.keys() - living_nodes().keys())
     kept = crew.holders.parts(patience)
-    best = newest_whole([*kept, *team.offers()], recorded)
+    best = newest_whole([*kept, *offers], recorded)
     owed: dict[Hand, list[int]] = defaultdict(list)
     for place in best.places.values() if best else ():
         if isinstance(place.keeper, Hand):
             owed[place.keeper].append(place.number)
     if owed:
+        crew.holders.keep_only([best, newest_whole(kept, recorded)], patience)  # makes room
         _hand_over(crew, owed, patience)
         best = newest_whole(crew.holders.parts(patience), recorded)
-    crew.holders.keep_only(best.moment if best else None, patience)
+    crew.holders.keep_only([best], patience)
     return best
 
 

@@ -1,10 +1,13 @@
 """Taking inventory on a thread of its own, as a new node may be slow to answer."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Self
 
-from orchestrator.cluster.inventory import Inventory, Stock
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.inventory import Inventory
 
 SECONDS = 1.0
 
@@ -12,7 +15,10 @@ SECONDS = 1.0
 class Scout:
     def __init__(self, inventory: Inventory, held: Callable[[], Mapping[str, int]]) -> None:
         self._inventory, self._held = inventory, held
-        self._latest: Stock | Exception = inventory.take(held())
+        self.stock = inventory.take(held())
+        """A second or so old, unless a new node is being measured."""
+        self._draining: set[str] = set()
+        self._asked_at = -SECONDS
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._look, daemon=True)
 
@@ -25,16 +31,13 @@ class Scout:
         self._thread.join()  # a call to Ray after its shutdown would start a cluster
 
     @property
-    def stock(self) -> Stock:
-        """At most a second or so old."""
-        if isinstance(self._latest, Exception):
-            raise self._latest
-        return self._latest
+    def draining(self) -> set[str]:
+        """The nodes that have notice to go. That cannot wait for a slow inventory."""
+        if time.monotonic() - self._asked_at > SECONDS / 2:
+            self._draining, self._asked_at = ray_internals.draining_nodes(), time.monotonic()
+        return self._draining
 
     def _look(self) -> None:
         while not self._done.wait(SECONDS):
-            try:
-                self._latest = self._inventory.look(self._held())
-            except Exception as error:
-                self._latest = error
-                return
+            with suppress(Exception):  # a run that goes well can do with the last one
+                self.stock = self._inventory.look(self._held())

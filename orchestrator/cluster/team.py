@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.cluster.actors import finished, results_by
 from orchestrator.cluster.crew import Crew, Hand
@@ -58,7 +57,10 @@ class Team:
         listening = {0: self.hands[0].actor.listen.remote()}
         while not finished(listening, POLL_SECONDS) and not self._watch.sees_trouble():
             pass
-        if address := results_by(listening, 0).get(0):
+        if not (address := results_by(listening, 0).get(0)):
+            failure = Failure("hang", "Rank 0 could not open a meeting place.", in_collective=True)
+            self._endings[self.hands[0]] = Ending(failure)
+        else:
             for rank, hand in enumerate(self.hands):
                 self._working[hand] = send(hand, Seat(self.generation, self._layout, rank, address))
 
@@ -126,5 +128,9 @@ class Team:
         for hand in finished(self._working, wait_seconds):
             call = self._working.pop(hand)
             self._endings[hand] = Ending(Failure("hang", "A rank was lost.", in_collective=True))
-            with suppress(RayError):
+            try:
                 self._endings[hand] = ray.get(call)
+            except RayTaskError as error:
+                self._endings[hand] = Ending(Failure("error", str(error)))
+            except RayError:
+                continue

@@ -5,6 +5,7 @@ and only a process that has stopped altogether does not.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -75,6 +76,9 @@ class Watch:
         gone = {_node_of(member) for member in self._actors} - living.keys()
         answering = self._actors.keys() - self._silent - self._dead.keys()
         silent = {_node_of(m) for m in self._silent} - set(map(_node_of, answering)) - gone
+        # A lone worker with no holder beside it says nothing about its node.
+        members = Counter(map(_node_of, self._actors))
+        silent = {node for node in silent if members[node] > 1}
         lost = [*self._dead, *self._silent]
         self._crew.give_up(gone | silent)
         self._crew.dismiss(member for member in lost if isinstance(member, Hand))
@@ -107,9 +111,11 @@ class Watch:
 
     def _update_members(self) -> None:
         """Holders come and go in the course of a generation."""
-        self._actors = {hand: hand.actor for hand in self._hands}
+        before, self._actors = self._actors, {hand: hand.actor for hand in self._hands}
         self._actors.update(self._crew.holders.started().items())
-        self._pulses = {m: call for m, call in self._pulses.items() if m in self._actors}
+        self._pulses = {
+            m: call for m, call in self._pulses.items() if self._actors.get(m) is before[m]
+        }
 
     def _answered(self, calls: dict[Member, Any], wait_seconds: float) -> list[Any]:
         """Takes the finished calls out, notes the deaths, and returns the others."""

@@ -71,6 +71,8 @@ class Journal:
             self.step = self.furthest = metrics["step"]
 
     def checkpoint(self, job: Job, saved: Saved) -> None:
+        if saved.progress.step <= self.saved:  # a step that was redone
+            return
         path = job.shelf.publish(saved.draft, saved.progress)
         self.saved, self.saved_at = saved.progress.step, time.monotonic()
         self._folder.event(self.saved, "checkpoint", path=str(path))

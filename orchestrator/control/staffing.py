@@ -76,19 +76,19 @@ class Staffing:
             time.sleep(POLL_SECONDS)
         return None
 
-    def wants_a_pause(self, current: Plan) -> bool:
+    def wants_a_pause(self, current: Plan, *, may_grow: bool) -> bool:
         """For a growth whose workers are warm, or to get off a node that is being drained."""
         self._review(0)
-        if any(node.id in self._scout.stock.draining for node in current.nodes):
+        if any(node.id in self._scout.draining for node in current.nodes):
             self._target = None
             return True
         if self._target:
+            more = Counter(n.id for n in self._target.nodes) - Counter(n.id for n in current.nodes)
+            self._history.grew(more, time.monotonic())
             return self._crew.can_run(self._target.nodes)
-        if time.monotonic() >= self._history.grows_from:
+        if may_grow and time.monotonic() >= self._history.grows_from:
             found = self._plan_on(self._nodes())
             if isinstance(found, Plan) and policy.is_worth_a_resize(found, current):
-                more = Counter(n.id for n in found.nodes) - Counter(n.id for n in current.nodes)
-                self._history.grew(more, time.monotonic())
                 self._hire(found)
             elif time.monotonic() - self._changed_at > SPARE_SECONDS:
                 self._crew.dismiss(set(self._crew.hands) - set(self._crew.pick(current.nodes)))
@@ -101,7 +101,7 @@ class Staffing:
         """The holders there, and the workers too on a node that is being drained."""
         wanted = {node.id for node in self._target.nodes} if self._target else set()
         self._crew.holders.dismiss(set(nodes) - wanted)
-        self._crew.give_up(set(nodes) & self._scout.stock.draining)
+        self._crew.give_up(set(nodes) & self._scout.draining)
 
     def problem(self) -> ClusterTooSmall | None:
         """What stands in the way of any plan now."""
@@ -140,7 +140,7 @@ class Staffing:
         nodes = [
             replace(node, gpus=counts[node.id] if warm else max(node.gpus, counts[node.id]))
             for node in stock.nodes
-            if node.id not in stock.draining
+            if node.id not in self._scout.draining
         ]
         return self._history.usable(nodes, time.monotonic())
 

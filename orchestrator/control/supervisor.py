@@ -3,11 +3,12 @@
 import signal
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.cluster import rescue
-from orchestrator.cluster.crew import Crew
+from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.orders import Failure, Orders
 from orchestrator.cluster.scout import Scout
 from orchestrator.cluster.team import Team
@@ -20,8 +21,10 @@ from orchestrator.engine.job import Job, Protected, Ready, Report, Saved, Steppe
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.record.result import RunFailed
-from orchestrator.state.ledger import Whole
+from orchestrator.state.ledger import Part, Whole
 from strategies import UserError
+
+STEPS_WORTH_A_READ = 50
 
 
 class Supervisor:
@@ -48,11 +51,13 @@ class Supervisor:
                 team = self._start(plan)
                 self._train(team, plan)
                 failure = self._end(team, plan)
-                if self._stop.wanted or self._step_in_hand == self.job.steps:
+                if self._in_memory and self._in_memory.moment.step == self.job.steps:
+                    self._save()
+                if self._stop.wanted or journal.saved == self.job.steps:
                     break
                 if failure:
                     self._survive(failure, plan)
-        except RunFailed:
+        except (RunFailed, UserError):
             self._save()
             raise
         finally:
@@ -97,7 +102,7 @@ class Supervisor:
                 again = " Ctrl-C again quits at once." * (self._stop.signal == signal.SIGINT)
                 self._journal.display.say(f"Saving and stopping.{again}")
             # New workers warm up only once the run is under way, so as not to slow a recovery.
-            elif not asked and self._has_stepped and self._staffing.wants_a_pause(plan):
+            elif not asked and self._staffing.wants_a_pause(plan, may_grow=self._has_stepped):
                 team.ask_to(asked := "pause")
 
     def _end(self, team: Team, plan: Plan) -> Failure | None:
@@ -108,21 +113,24 @@ class Supervisor:
         for report in team.last_reports():
             self._record(report, plan)
         self.job.shelf.discard_drafts()
-        self._in_memory = None
         if failure:
             journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
         is_over = self._stop.wanted or journal.saved == self.job.steps
         if not (is_over and journal.saved >= journal.furthest):
-            self._in_memory = rescue.rescue(self._crew, team, journal.furthest, self._patience)
-            journal.catch_up(self._in_memory.recent if self._in_memory else ())
+            self._rescue(team.offers())
         return failure
+
+    def _rescue(self, offers: Sequence[tuple[Hand, Part]]) -> None:
+        self._in_memory = rescue.rescue(self._crew, offers, self._journal.furthest, self._patience)
+        self._journal.catch_up(self._in_memory.recent if self._in_memory else ())
 
     def _record(self, report: Report, plan: Plan) -> None:
         match report:
             case Ready(step):
                 self._is_ready = True
                 self._journal.restored(step, from_memory=isinstance(self._origin, Whole))
+                self._in_memory = None  # the holders drop it in their own time
             case Stepped(metrics):
                 if self._journal.stepped(metrics, self.job.steps):
                     self._has_stepped = True
@@ -136,26 +144,25 @@ class Supervisor:
 
     @property
     def _origin(self) -> Whole | Path | None:
-        """Memory, unless a checkpoint is newer or a holder has been lost since."""
-        whole, holders = self._in_memory, self._crew.holders.actors
-        if whole and whole.moment.step >= self._journal.saved and whole.keepers <= holders.keys():
+        """Reading a checkpoint is worth it only if that is well ahead of what is in memory."""
+        whole = self._in_memory
+        if whole and whole.moment.step + STEPS_WORTH_A_READ > self._journal.saved:
             return whole
         return self.job.shelf.newest()
 
-    @property
-    def _step_in_hand(self) -> int:
-        return max(self._journal.saved, self._in_memory.moment.step if self._in_memory else 0)
-
     def _save(self) -> None:
         """From the holders, when no worker is training."""
-        whole, job = self._in_memory, self.job
-        if not whole or whole.moment.step <= self._journal.saved:
-            return
-        if whole.progress.bad_steps and whole.moment.step < job.steps:
-            return
-        draft = job.shelf.draft(whole.moment.step, uuid.uuid4().hex[:8])
-        if rescue.save(self._crew, whole, draft, self._patience):
-            self._journal.checkpoint(job, Saved(draft, whole.progress))
+        job, journal = self.job, self._journal
+        while (whole := self._in_memory) and whole.moment.step > journal.saved:
+            if whole.progress.bad_steps and whole.moment.step < job.steps:
+                return
+            draft = job.shelf.draft(whole.moment.step, uuid.uuid4().hex[:8])
+            if rescue.save(self._crew, whole, draft, self._patience):
+                journal.checkpoint(job, Saved(draft, whole.progress))
+                return
+            self._rescue([])  # a holder is lost, and another may have the copy
+            if self._in_memory == whole:
+                self._in_memory = None
 
     @staticmethod
     def _refuse(failure: Failure) -> None:

@@ -56,10 +56,6 @@ class Whole:
     places: Mapping[Extent, Place]
     recent: Sequence[dict[str, Any]]
 
-    @property
-    def keepers(self) -> set[Any]:
-        return {place.keeper for place in self.places.values()}
-
 
 def newest_whole(kept: Iterable[tuple[Any, Part]], recorded: int) -> Whole | None:
     """From parts and their keepers. Of two that keep the same box, the earlier is taken.
