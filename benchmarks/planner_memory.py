@@ -111,6 +111,7 @@ FAKE = [
 def prepared(case: Case, folder: Path) -> tuple[Job, Estimate]:
     fields = MODELS.get(case.model) or load_config([f"model={case.model}"]).model.architecture
     AutoConfig.for_model(**fields or {}).save_pretrained(folder / "config")
+    random.seed(0)  # the tokens decide how evenly the experts are used
     each = 2 if case.packed else 1
     rows = [
         {"input_ids": random.choices(range(259), k=case.seq_len // each)}
