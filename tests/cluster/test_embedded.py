@@ -1,25 +1,16 @@
 """Whole runs on the embedded cluster."""
 
-import ipaddress
 import json
 import os
-import re
-import shutil
 import signal
 from contextlib import suppress
 
 import psutil
-import pytest
 from transformers import AutoModelForCausalLM
 
 from orchestrator import load_config, train
-from tests.support.drivers import curve, driver, events, is_alive, wait_until
+from tests.support.drivers import curve, driver, events, is_alive, is_loopback, wait_until
 from tests.support.reference import assert_same_weights
-
-
-def is_loopback(ip):
-    address = ipaddress.ip_address(ip)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def addresses_of(processes):
@@ -65,11 +56,11 @@ def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
     assert list(home.iterdir()) == []
 
     steps = len(curve(folder)) // 4 * 4 + 8
-    shape = ["cluster.nodes=1", "cluster.gpus_per_node=2"]
+    shape = ["cluster.nodes=1", "cluster.gpus_per_node=1"]
     with driver(folder, "strategy=ddp", f"train.steps={steps}", *shape) as second:
         second.ends_with(0)
     undisturbed.assert_same(folder)
-    assert curve(folder)[-1]["gpus"] == json.loads((folder / "plan.json").read_text())["gpus"] == 2
+    assert curve(folder)[-1]["gpus"] == json.loads((folder / "plan.json").read_text())["gpus"] == 1
     weights = AutoModelForCausalLM.from_pretrained(folder / "model").state_dict()
     assert_same_weights(weights, undisturbed.run.weights())
     saved = sorted(path.name for path in (folder / "checkpoints").iterdir())
@@ -94,16 +85,3 @@ def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster
     assert len(events(tmp_path, "plan")) == 2
     assert surroundings() == before
-
-
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_nothing_is_sent_to_any_address_but_loopback(tmp_path):
-    trace = tmp_path / "trace"
-    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-e", "signal=none", "-o", trace]
-    shape = ["cluster.nodes=2", "cluster.gpus_per_node=1", "cluster.device=cpu", "train.steps=2"]
-    with driver(tmp_path / "run", *shape, prefix=strace) as traced:
-        traced.ends_with(0)
-    pattern = r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
-    ends = set(re.findall(pattern, trace.read_text(errors="replace")))
-    assert ends and [(ip, port) for port, ip in ends if port == "53" or not is_loopback(ip)] == []

@@ -1,5 +1,6 @@
 """Whole runs through the command line, watched through their run folders."""
 
+import ipaddress
 import json
 import os
 import signal
@@ -40,6 +41,11 @@ def curve(folder):
     """If a step was redone, its last line counts."""
     by_step = {line["step"]: line for line in lines_of(folder / "metrics.jsonl")}
     return [by_step[step] for step in sorted(by_step)]
+
+
+def is_loopback(ip):
+    address = ipaddress.ip_address(ip)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def is_alive(process):
