@@ -32,9 +32,13 @@ class Scout:
 
     @property
     def draining(self) -> set[str]:
-        """The nodes that have notice to go. That cannot wait for a slow inventory."""
+        """The nodes that have notice to go. That cannot wait for a slow inventory.
+
+        Ray forgets one once it has gone, which may be before the stock does. So none is dropped.
+        """
         if time.monotonic() - self._asked_at > SECONDS / 2:
-            self._draining, self._asked_at = ray_internals.draining_nodes(), time.monotonic()
+            self._draining |= ray_internals.draining_nodes()
+            self._asked_at = time.monotonic()
         return self._draining
 
     def _look(self) -> None:
