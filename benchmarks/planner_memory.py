@@ -33,6 +33,7 @@ from orchestrator.planner.stages import balance
 from strategies import Layout
 from strategies.grid import Grid
 from strategies.offload import Store
+from strategies.pipeline import Pipeline
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout
 
@@ -66,6 +67,7 @@ class Case(NamedTuple):
     fields: dict[str, Any]
     precision: str = "fp32"
     packed: bool = False
+    lora: int = 0
 
 
 REAL = [
@@ -96,6 +98,12 @@ REAL = [
     Case("GPT-2", 2, 256, {"tp": 2}),
     Case("Mixtral", 2, 256, {}),
     Case("Mixtral", 4, 256, {"dp": 2, "ep": 2, "zero": 1, "micro_batch": 1}),
+    Case("Llama", 2, 256, {}, "bf16", lora=8),
+    Case("Llama", 4, 256, {"pp": 2, "tp": 2, "recompute": "full", "micro_batch": 1}, lora=8),
+    Case("wide Llama, tied", 2, 16, {}, "bf16", lora=8),
+    Case("wide Llama, tied", 4, 16, {"dp": 2, "zero": 1, "micro_batch": 1}, lora=64),
+    Case("wide Llama, tied", 4, 16, {"dp": 4, "micro_batch": 1} | Z3, "bf16", lora=8),
+    Case("wide Llama, tied", 2, 64, {"offload": "cpu", "micro_batch": 1} | Z3, "bf16", lora=8),
 ]
 # With no numbers to look at, `transformers` makes a mask, as it does for packed documents.
 ONE = {"micro_batch": 1}
@@ -119,7 +127,7 @@ def prepared(case: Case, folder: Path) -> tuple[Job, Estimate]:
     ]
     settings: dict[str, Any] = {"train.global_batch": case.rows, "data.seq_len": case.seq_len}
     settings |= {"cluster.gpu_memory_gib": 1000, "data.pack": case.packed}
-    settings |= {"train.precision": case.precision}
+    settings |= {"lora.rank": case.lora, "train.precision": case.precision}
     run = Run.create(folder / "run", folder / "config", rows, settings)
     work, how = workload(run.job, run.model), layout(**case.fields)
     chunks = 2 if how.pp_schedule == "interleaved" else 1
@@ -155,7 +163,7 @@ def _fake_peak(grid: Grid, job: Job) -> float:
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     compose = trainer.compose
 
-    def with_fake_store(config: Any, grid: Grid, dtype: Any, store: Store, frozen: Any) -> Any:
+    def with_fake_store(config: Any, grid: Grid, dtype: Any, store: Store, *rest: Any) -> Any:
         allocate = store.allocate
 
         def allocate_fake(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -163,12 +171,12 @@ def _fake_peak(grid: Grid, job: Job) -> float:
                 return allocate(*args, **kwargs)
 
         vars(store)["allocate"] = allocate_fake
-        return compose(config, grid, dtype, store, frozen)
+        return compose(config, grid, dtype, store, *rest)
 
     with patch.object(trainer, "compose", with_fake_store):
         one = trainer.Trainer(job, grid)
     with fake, one.meter.counting():
-        one._forward_and_backward(batches, 1.0, 1.0)
+        Pipeline(one.stages, grid, batches, one._objective.begin(1.0, 1.0)[0]).run()
         one._finish_gradients()
     return one.meter.take_peak()
 
@@ -179,6 +187,7 @@ def compare(cases: list[Case], measure: Any) -> Iterator[list[str]]:
             job, estimate = prepared(case, Path(folder))
             found, predicted = measure(job, estimate.layout), estimate.memory["peak"]
         work = f"{case.rows} × {case.seq_len:,}, {case.precision}{', packed' * case.packed}"
+        work += f", LoRA of rank {case.lora}" * bool(case.lora)
         sizes = (f"{size / 2**20:,.1f}" for size in (found, predicted))
         how = f"{estimate.layout}; micro-batch {estimate.layout.micro_batch}"
         yield [case.model, work, how, *sizes, f"{predicted / found:.3f}"]

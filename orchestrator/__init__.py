@@ -8,6 +8,7 @@ Importing this package loads neither torch, Ray nor Hydra.
 
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.config.schema import Config
@@ -18,7 +19,18 @@ if TYPE_CHECKING:
     from orchestrator.control.autotune import Trial
     from orchestrator.planner.plan import Plan
 
-__all__ = ["Config", "Result", "RunFailed", "UserError", "autotune", "load_config", "plan", "train"]
+__all__ = [
+    "Config",
+    "Result",
+    "RunFailed",
+    "UserError",
+    "autotune",
+    "export",
+    "load_config",
+    "plan",
+    "prepare",
+    "train",
+]
 
 
 def load_config(
@@ -56,3 +68,19 @@ def autotune(config: Config, *, quiet: bool = False) -> list["Trial"]:
     from orchestrator.record.display import Display
 
     return autotune.autotune(config, Display(quiet=quiet))
+
+
+def prepare(config: Config, *, quiet: bool = False) -> Path:
+    """Tokenises the data, unless that is done, and returns its cache. Raises `UserError`."""
+    from orchestrator.control import offline
+    from orchestrator.record.display import Display
+
+    return offline.prepare(config, Display(quiet=quiet))
+
+
+def export(config: Config, *, quiet: bool = False) -> Path:
+    """Writes the run's model/ from its newest checkpoint, and returns it. Raises `UserError`."""
+    from orchestrator.control import offline
+    from orchestrator.record.display import Display
+
+    return offline.export(config, Display(quiet=quiet))

@@ -6,4 +6,7 @@ What is exported here needs only the standard library.
 from strategies.errors import UserError
 from strategies.layout import Layout
 
-__all__ = ["Layout", "UserError"]
+__all__ = ["IGNORED", "Layout", "UserError"]
+
+IGNORED = -100
+"""The label of a token that is no target."""

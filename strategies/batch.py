@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-IGNORED = -100
+from strategies import IGNORED
 
 
 @dataclass(frozen=True)

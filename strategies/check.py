@@ -17,10 +17,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from strategies import balance, gradients, shrink
-from strategies.batch import IGNORED, MicroBatch
+from strategies import IGNORED, balance, gradients, shrink
+from strategies.batch import MicroBatch
 from strategies.blocks import find_blocks
 from strategies.compose import split_stage
 from strategies.errors import UserError
@@ -28,7 +27,7 @@ from strategies.expert import find_experts
 from strategies.grid import Grid
 from strategies.layout import Feature, Layout, portion
 from strategies.loss import losses
-from strategies.skeleton import find_layers, skeleton
+from strategies.skeleton import build, find_layers, skeleton
 from strategies.stage import Stage
 from strategies.threads import on_threads, thread_grids
 
@@ -116,11 +115,12 @@ class Reference:
     def __init__(self, config: Any) -> None:
         torch.default_generator.manual_seed(0)
         self.config = config
-        self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        self.model = build(config).eval()
         with torch.no_grad():
             for p in self.model.parameters():  # so that no norm is all ones, and no bias zero
                 p.requires_grad_().add_(torch.randn_like(p) * 0.05)
-        self.documents = [torch.randint(3, shrink.VOCABULARY - 1, (n,)) for n in LENGTHS]
+        words = min(shrink.VOCABULARY, getattr(config, "vocab_size", None) or math.inf)
+        self.documents = [torch.randint(3, int(words) - 1, (n,)) for n in LENGTHS]
         self._differentiate(balanced=False)
 
     def _differentiate(self, *, balanced: bool) -> None:
@@ -168,7 +168,7 @@ class Reference:
         passing: list[Tensor] = []
         for stage in stages:
             passing = stage(batch, *passing)
-        loss = losses(stages[-1], batch, *passing)
+        loss = losses(stages[-1], batch, passing)
         loss = loss._replace(balance=loss.balance * self.balanced)
         (loss.tokens + loss.balance).backward()
         with torch.no_grad():

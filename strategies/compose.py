@@ -7,15 +7,18 @@ import torch
 
 from strategies import context, expert, linear, recompute, sequence, tensor, vocabulary, zero
 from strategies.grid import Grid
+from strategies.lora import Lora
 from strategies.offload import Store
 from strategies.stage import Stage
 
 
-def split_stage(config: Any, index: int, grid: Grid, dtype: torch.dtype) -> Stage:
+def split_stage(
+    config: Any, index: int, grid: Grid, dtype: torch.dtype, lora: Lora | None = None
+) -> Stage:
     """One stage with its work split. Its parameters are still on the meta device."""
     layout = grid.layout
     # Cutting comes first, so that all the rest sees only this stage's layers.
-    stage = Stage(config, index, grid, dtype)
+    stage = Stage(config, index, grid, dtype, lora)
     if layout.pp_schedule == "zero_bubble":  # before TP, which builds on the projections' forward
         stage.owed = {layer: linear.put_off_weight_gradients(layer) for layer in stage.layers}
     # Hooks nest like brackets. CP is outermost: sequence parallelism slices CP's slice.
@@ -33,10 +36,16 @@ def split_stage(config: Any, index: int, grid: Grid, dtype: torch.dtype) -> Stag
 
 
 def compose(
-    config: Any, grid: Grid, dtype: torch.dtype, store: Store, frozen: Container[str]
+    config: Any,
+    grid: Grid,
+    dtype: torch.dtype,
+    store: Store,
+    frozen: Container[str],
+    lora: Lora | None = None,
 ) -> list[Stage]:
     """This rank's stages of the model, not yet filled with weights. They compute in `dtype`."""
-    stages = [split_stage(config, i, grid, dtype) for i in grid.layout.stages_of(grid.position.pp)]
+    own = grid.layout.stages_of(grid.position.pp)
+    stages = [split_stage(config, index, grid, dtype, lora) for index in own]
     # ZeRO comes last: it shards whatever the others have left on this rank.
     for stage in stages:
         for weight in stage.weights:

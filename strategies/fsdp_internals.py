@@ -27,7 +27,8 @@ def give_memory(unit: nn.Module, store: Store, *, gradients_too: bool) -> None:
     held = []
     for param in group.fsdp_params:
         size, trained = param.sharded_size, param.sharded_param.requires_grad
-        held.append(padded := store.allocate(param.padded_sharded_param_size.numel()))
+        count, dtype = param.padded_sharded_param_size.numel(), param.sharded_param.dtype
+        held.append(padded := store.allocate(count, dtype))
         shard = param.to_sharded_dtensor(padded[: size.numel()].view(size))
         param.sharded_param = nn.Parameter(shard, requires_grad=trained)
         param._sharded_param_data = padded
@@ -56,6 +57,13 @@ def finish_backward_of(layer: nn.Module) -> None:
 def finish_backward(root: Any) -> None:
     """The same for all units that are left, and then what it does after the whole pass."""
     root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def forget_forward_passes(unit: nn.Module) -> None:
+    """FSDP2 notes each one, to know what to prefetch in its backward pass."""
+    if group := _group(unit):
+        group.comm_ctx.post_forward_order.clear()
+        group._post_forward_indices.clear()
 
 
 def reduce_unused_gradients_too(unit: nn.Module) -> None:

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from strategies import hooks
+from strategies.lora import with_adapter
+
+PROJECTIONS = (nn.Linear, Conv1D)
 
 
 class Owed(NamedTuple):
@@ -53,6 +56,7 @@ def project(projection: Any, inputs: Tensor, then: hooks.Change | None = None) -
         product = _InputGradientOnly.apply(inputs, projection.weight, projection)
     else:
         product = F.linear(inputs, _as_linear(projection, projection.weight))
+    product = with_adapter(projection, inputs, product)
     product = then(product) if then else product
     return product if projection.bias is None else product + projection.bias
 
@@ -61,7 +65,7 @@ def put_off_weight_gradients(layer: nn.Module) -> list[Owed]:
     """Returns the list to which the layer's backward passes add what they owe."""
     owed: list[Owed] = []
     for module in layer.modules():
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in PROJECTIONS:
             vars(module)["owed"] = owed
             hooks.replace_forward(module, partial(project, module))
     return owed

@@ -12,6 +12,8 @@ from torch import Tensor
 from strategies.errors import UserError
 from strategies.layout import Offload
 
+FP32 = torch.float32
+
 
 class Store:
     """On the GPU itself."""
@@ -19,17 +21,17 @@ class Store:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
-        """That many fp32 zeros. What `travels` is copied to or from the GPU in every step."""
-        return torch.zeros(count, device=self.device)
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, travels: bool = True) -> Tensor:
+        """That many zeros. What `travels` is copied to or from the GPU in every step."""
+        return torch.zeros(count, dtype=dtype, device=self.device)
 
     def release(self, *tensors: Tensor) -> None:
         """Says that these will not be touched for a while. Their values stay."""
 
 
 class HostStore(Store):
-    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
-        return torch.zeros(count, pin_memory=travels and self.device.type == "cuda")
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, travels: bool = True) -> Tensor:
+        return torch.zeros(count, dtype=dtype, pin_memory=travels and self.device.type == "cuda")
 
 
 class DiskStore(Store):
@@ -41,8 +43,8 @@ class DiskStore(Store):
         self._madvise = ctypes.CDLL(None).madvise
         self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-    def allocate(self, count: int, *, travels: bool = True) -> Tensor:
-        size = 4 * max(count, 1)
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, travels: bool = True) -> Tensor:
+        size = dtype.itemsize * max(count, 1)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             # The file has no name, so it goes with the process, however that ends.
@@ -50,7 +52,7 @@ class DiskStore(Store):
                 # Reserved now: a write to a mapped file on a full disk would kill the process.
                 os.posix_fallocate(file.fileno(), 0, size)
                 path = f"/proc/self/fd/{file.fileno()}"
-                return torch.from_file(path, shared=True, size=size // 4)[:count]
+                return torch.from_file(path, shared=True, size=max(count, 1), dtype=dtype)[:count]
         except OSError as error:
             raise UserError(
                 f"Cannot offload to {self._folder}: {error.strerror}. Disk offload takes 16 bytes "

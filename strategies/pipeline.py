@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from strategies.batch import MicroBatch
 from strategies.dropout import reseed
 from strategies.grid import Grid
 from strategies.linear import Owed
-from strategies.schedule import Task, program
+from strategies.schedule import Action, Task, forward_program, program
 from strategies.stage import Stage
 
 Loss = Callable[..., Tensor]
@@ -36,9 +37,17 @@ class Pipeline:
 
     def run(self) -> None:
         """Afterwards each parameter's gradient is summed over micro-batches and replicas."""
-        layout = self._grid.layout
-        shape = (layout.pp, len(layout.stages), len(self._batches))
-        for verb, task in program(layout.pp_schedule, *shape, self._grid.position.pp):
+        self._follow(partial(program, self._grid.layout.pp_schedule))
+
+    @torch.no_grad()
+    def run_forward(self) -> None:
+        self._follow(forward_program)
+        for stage in self._stages.values():
+            zero.finish_forward_only(stage)
+
+    def _follow(self, actions: Callable[[int, int, int, int], list[Action]]) -> None:
+        layout, rank = self._grid.layout, self._grid.position.pp
+        for verb, task in actions(layout.pp, len(layout.stages), len(self._batches), rank):
             name = task.kind if verb == "run" else verb
             getattr(self, f"_{name}")(self._stages[task.stage], task)
         for messages in self._leaving.values():
@@ -51,7 +60,8 @@ class Pipeline:
         outputs = stage(batch, *inputs)
         if stage.is_last:
             outputs = [self._loss(batch, *outputs)]
-        self._in_flight[task.stage, task.micro_batch] = inputs, outputs
+        if torch.is_grad_enabled():
+            self._in_flight[task.stage, task.micro_batch] = inputs, outputs
         self._result = [tensor.detach() for tensor in outputs]
 
     def _backward(self, stage: Stage, task: Task) -> None:

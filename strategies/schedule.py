@@ -94,3 +94,9 @@ def program(
             entries.append(((time.stop, 0, task), Action("send", task)))
             entries.append(((time.stop, 0, task), Action("receive", fed)))
     return [action for _, action in sorted(entries) if action.task.stage % pp == rank]
+
+
+def forward_program(pp: int, stages: int, micro_batches: int, rank: int) -> list[Action]:
+    """For evaluation. Leaving the rest out of that one order keeps it free of deadlock."""
+    actions = program("gpipe", pp, stages, micro_batches, rank)
+    return [action for action in actions if action.task.kind == "forward"]

@@ -29,6 +29,9 @@ HEAD_WIDTHS = r"(.*_)?head_(dim|size)|kv_channels|rotary_dim"
 
 def shrunken(config: Any, kv_heads: int = 2) -> Iterator[Any]:
     """From the narrowest to the least changed. Not each will build, so try them in turn."""
+    if getattr(config, "has_fixed_sizes", False):
+        yield config
+        return
     for head_width, rescale in [(16, False), (16, True), (None, False), (None, True)]:
         try:
             yield type(config).from_dict(_shrink(config, head_width, kv_heads, rescale))

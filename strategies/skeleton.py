@@ -29,6 +29,13 @@ class _WithoutWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def build(config: Any) -> Any:
+    """In fp32. The config of a model that `transformers` has not got makes it itself."""
+    if hasattr(config, "make_model"):
+        return config.make_model()
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
 def skeleton(config: Any) -> Any:
     """The unmodified model in training mode, with its parameters on the meta device.
 
@@ -40,9 +47,7 @@ def skeleton(config: Any) -> Any:
 
     hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     with hook, _WithoutWeights():
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
-        )
+        model = build(copy.deepcopy(config))
     if getattr(model.config, "output_router_logits", False):
         model.config.output_router_logits = False  # `balance` takes that loss, for each sequence
     for parameter in model.parameters():  # as `from_pretrained` leaves them

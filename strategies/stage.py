@@ -18,6 +18,7 @@ from strategies.errors import UserError
 from strategies.grid import Grid
 from strategies.hooks import activation_in, replace_forward
 from strategies.linear import Owed
+from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
 from strategies.weights import Weights
 
@@ -93,10 +94,16 @@ def _trace(model: nn.Module, extras: int | None) -> Outline:
 class Stage(nn.Module):
     """Consecutive layers of a model, with the embedding if they are first and the head if last."""
 
-    def __init__(self, config: Any, index: int, grid: Grid, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: Any, index: int, grid: Grid, dtype: torch.dtype, lora: Lora | None = None
+    ) -> None:
         super().__init__()
         self.model = skeleton(config)
+        if lora:
+            lora.attach(self.model)
         self.weights = Weights(self.model)
+        self.fixed = {w for w in self.weights if lora and not is_adapter(w.name)}
+        """The weights under adapters. They have no master, and are no part of the run's state."""
         self.index, self.grid, self.dtype = index, grid, dtype
         self.is_first, self.is_last = index == 0, index == len(grid.layout.stages) - 1
         every_layer = find_layers(self.model)[1]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from strategies import blocks, collectives, dropout, hooks, linear
 from strategies.blocks import Block, output_dim
 from strategies.layout import portion
+from strategies.lora import DOWN, UP
 from strategies.stage import Stage
 
 ATTENTION_WIDTHS = ("split_size", "embed_dim", "hidden_size", "all_head_size", "inner_dim")
@@ -86,7 +87,7 @@ def _sections(block: Block, name: str, width: int) -> list[tuple[int, int]]:
 
 
 def _split_columns(stage: Stage, block: Block, name: str, projection: nn.Module) -> None:
-    group, weight, dim = stage.grid["tp"], stage.weights[projection], output_dim(projection)
+    group, weight, dim = stage.grid["tp"], stage.weights.at(projection), output_dim(projection)
     width = weight.shape[dim]
     spans, shared, start = [], [], 0
     for section, units in _sections(block, name, width):
@@ -99,6 +100,9 @@ def _split_columns(stage: Stage, block: Block, name: str, projection: nn.Module)
     weight.keep("tp", dim, spans, shared)
     if bias := stage.weights.get(projection, "bias"):
         bias.keep("tp", 0, spans, shared)
+    if up := stage.weights.get(projection, UP):
+        up.keep("tp", 0, spans, shared)
+        stage.weights.at(projection, DOWN).share("tp", partial=True)
     if dim == 1:
         vars(projection)["nf"] = sum(map(len, spans))  # Conv1D shapes its output by this
 
@@ -111,9 +115,12 @@ def _split_columns(stage: Stage, block: Block, name: str, projection: nn.Module)
 
 
 def _split_rows(stage: Stage, block: Block, projection: Any, leave: hooks.Change) -> None:
-    group, weight, dim = stage.grid["tp"], stage.weights[projection], 1 - output_dim(projection)
+    group, weight, dim = stage.grid["tp"], stage.weights.at(projection), 1 - output_dim(projection)
     own = portion(weight.shape[dim], group.size, group.index)
     weight.keep("tp", dim, [own])
+    if down := stage.weights.get(projection, DOWN):
+        down.keep("tp", 1, [own])
+        stage.weights.at(projection, UP).share("tp", partial=True)
     if block.gathered:
         hooks.before(projection, lambda whole: whole[..., own.start : own.stop])
 

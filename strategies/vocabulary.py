@@ -1,6 +1,6 @@
 """Splitting the embedding, the head and the loss by vocabulary over a TP group.
 
-No rank ever holds the whole logits. The parts need not be equal, so nothing is padded.
+No rank holds the whole logits. The parts need not be equal, so nothing is padded.
 """
 
 from typing import Any
@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import collectives, hooks
-from strategies.batch import IGNORED
+from strategies import IGNORED, collectives, hooks
 from strategies.grid import Group
 from strategies.layout import portion
 from strategies.stage import Stage
@@ -41,6 +40,14 @@ def _look_up_own_words(embedding: Any, group: Group) -> None:
         return collectives.add_up(found.masked_fill(foreign[..., None], 0), group)
 
     hooks.replace_forward(embedding, forward)
+
+
+def whole_logits(logits: Tensor, group: Group, vocabulary: int) -> Tensor:
+    """In fp32. Only a user's own loss needs them."""
+    if group.size == 1:
+        return logits.float()
+    own = portion(vocabulary, group.size, group.index)
+    return collectives.add_up(F.pad(logits.float(), (own.start, vocabulary - own.stop)), group)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, group: Group, vocabulary: int) -> Tensor:

@@ -132,8 +132,8 @@ class Weights:
     def get(self, module: nn.Module, attribute: str = "weight") -> Weight | None:
         return self._by_slot.get((module, attribute))
 
-    def __getitem__(self, module: nn.Module) -> Weight:
-        return self._by_slot[module, "weight"]
+    def at(self, module: nn.Module, attribute: str = "weight") -> Weight:
+        return self._by_slot[module, attribute]
 
     def under(self, parent: nn.Module) -> list[Weight]:
         modules = set(parent.modules())

@@ -29,6 +29,7 @@ from strategies.expert import find_experts
 from strategies.grid import Grid
 from strategies.offload import Store
 from strategies.stage import Stage
+from strategies.weights import Weight
 
 
 def shard(stage: Stage, store: Store) -> None:
@@ -36,11 +37,20 @@ def shard(stage: Stage, store: Store) -> None:
     for weight in stage.weights:
         if not weight.shape:
             weight.as_vector()
+        if weight in stage.fixed:
+            device = stage.grid.device if _stays_whole(stage, weight) else "meta"
+            weight.put(torch.zeros(weight.parameter.shape, dtype=stage.dtype, device=device))
     # Experts that EP has shared out have fewer replicas than the rest, so they form units apart.
     apart = stage.grid.layout.ep > 1
     experts = [module for layer in stage.layers for module in find_experts(layer) if apart]
     _shard_units(stage, store, experts, "expert_replicate", "expert_shard")
     _shard_units(stage, store, [*_separable(stage.layers), stage], "replicate", "shard")
+
+
+def _stays_whole(stage: Stage, weight: Weight) -> bool:
+    """A fixed weight that is on the GPU all the time needs no shard to be gathered from."""
+    layout = stage.grid.layout
+    return weight in stage.fixed and layout.zero < 3 and layout.offload == "none"
 
 
 def _shard_units(
@@ -50,9 +60,11 @@ def _shard_units(
     grid, group = stage.grid, stage.grid[shard]
     mesh, offload = _mesh(grid, replicate, shard), grid.layout.offload
     pinned = offload == "cpu" and grid.device.type == "cuda"
+    whole = {weight.parameter for weight in stage.weights if _stays_whole(stage, weight)}
     for unit in units:
         for weight in stage.weights.under(unit):
-            if not isinstance(weight.parameter, DTensor):  # else it is in a unit inside this one
+            is_in_an_inner_unit = isinstance(weight.parameter, DTensor)
+            if not is_in_an_inner_unit and weight.parameter not in whole:
                 rows = -(-len(weight.parameter) // group.size)  # FSDP2 cuts as `chunk` does
                 own = range(rows * group.index, rows * (group.index + 1))
                 weight.pieces = weight.pieces_within(0, own)
@@ -67,6 +79,7 @@ def _shard_units(
                 cast_forward_inputs=unit in stage.layers and stage.dtype != torch.float32,
             ),
             offload_policy=OffloadPolicy() if offload == "none" else CPUOffloadPolicy(pinned),
+            ignored_params=whole or None,
         )
         # The loss is already divided by the global number of targets, so replicas simply add up.
         sharded.set_gradient_divide_factor(1.0)
@@ -106,3 +119,11 @@ def put_off_reduction(stage: Stage) -> None:
     assert isinstance(stage, FSDPModule)
     prepare_backward(stage, last=False)
     stage.set_requires_gradient_sync(False)
+
+
+def finish_forward_only(stage: Stage) -> None:
+    """Frees the gathered weights, as a step's last backward pass would have."""
+    for unit in stage.modules():
+        if isinstance(unit, FSDPModule):
+            unit.reshard()
+            fsdp_internals.forget_forward_passes(unit)

@@ -1,8 +1,10 @@
 import os
+import tempfile
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores go to the ranks
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="modules-")  # not the user's home
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -27,3 +29,10 @@ def run(tmp_path, llama):
     from tests.support.runs import Run, random_rows
 
     return Run.create(tmp_path, llama, random_rows())
+
+
+@pytest.fixture
+def read(tmp_path):
+    from tests.support.data import Reader
+
+    return Reader(tmp_path)

@@ -179,7 +179,7 @@ class TestResuming:
         Path("run/model").mkdir()
         for name in ("README.md", "config.json"):
             Path("run/model", name).write_text("old")
-        with RunFolder(Path("run")).new_model() as draft:
+        with RunFolder(Path("run")).replacing("model") as draft:
             (draft / "config.json").write_text("new")
         found = {file.name: file.read_text() for file in Path("run/model").iterdir()}
         assert found == {"README.md": "old", "config.json": "new"}

@@ -1,49 +1,31 @@
-import json
+"""The token cache, packing, and which rows make a step."""
+
+import os
 import random
+import tracemalloc
 from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.config.schema import DataConfig
+from orchestrator import export, load_config, prepare
 from orchestrator.config.values import changed
-from orchestrator.control.prepare import prepare
-from orchestrator.data import cache, files, packing
+from orchestrator.control.prepare import prepare as prepare_job
+from orchestrator.data import cache, corpus, formats, index, packing, pool
+from orchestrator.data.locate import DataFile
 from orchestrator.data.sequences import Sequences, shuffled
 from orchestrator.data.tokenizer import ByteTokenizer, load_tokenizer
+from orchestrator.engine.model import find_model
 from orchestrator.record.folder import RunFolder
 from strategies import UserError
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="rows.jsonl", tokenizer=None, **keys):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        data = DataConfig(path=str(tmp_path / name), **{"seq_len": 32, "pack": False} | keys)
-        files.look_over(data)
-        return Sequences(cache.prepare(data, tokenizer or ByteTokenizer(), 259, tmp_path / "cache"))
-
-    return read
-
-
-def ids_of(sequences):
-    return [sequences[number].ids.tolist() for number in range(len(sequences))]
+from tests.support.data import ids_of, texts_of
 
 
 def test_a_text_file_is_one_document_that_goes_on_in_the_next_sequence(read):
     sequences = read("\ufeffab\r\né", "text.txt", seq_len=4)
     assert ids_of(sequences) == [[256, 97, 98, 10], [195, 169, 257]]
     assert sequences[1].labels.tolist() == [169, 257, -100]
-
-
-def test_jsonl_as_people_save_it(read):
-    rows = '\ufeff{"text": "a\u2028b"}\r\n\r\n{"text": null}\r\n  {"text": "007", "n": 1}'
-    assert ids_of(read(rows)) == [[256, *"a\u2028b".encode(), 257], [256, *b"007", 257]]
-
-
-def test_another_field(read):
-    assert ids_of(read('{"body": "a"}', text_field="body")) == [[256, 97, 257]]
 
 
 def test_packed_rows_restart_their_positions_and_no_target_crosses_a_border(read):
@@ -64,39 +46,6 @@ def test_a_models_tokenizer_opens_and_ends_each_document(read, tmp_path):
         [5, 6],
         [256, 195, 169, 257],
     ]
-
-
-@pytest.mark.parametrize(
-    ("content", "name", "message"),
-    [
-        ("", "a.txt", "a.txt is empty"),
-        (" \n\n", "a.jsonl", "a.jsonl is empty"),
-        ('{"text": "a"}\n\n{"text": \n', "a.jsonl", "a.jsonl, line 3 is not valid JSON"),
-        ('{"text": "a"}\n' * 3000 + "}", "a.jsonl", "line 3001 is not valid JSON"),
-        ('[{"text": "a"}]', "a.jsonl", "line 1 starts a JSON array"),
-        ('{"body": "a", "id": 1}', "a.jsonl", "It has: body, id. Set data.text_field"),
-        ('{"text": 7}', "a.jsonl", "must be a string"),
-        ('{"text": "\\ud83d"}', "a.jsonl", "surrogate"),
-        ('{"input_ids": [1, 2.5]}', "a.jsonl", "list of whole numbers"),
-        ('{"input_ids": [1, 259]}', "a.jsonl", "line 1 has the token id 259"),
-        ('{"input_ids": [1, 2], "labels": [1, -1]}', "a.jsonl", "token id -1"),
-        ('{"input_ids": [1, 2], "labels": [1]}', "a.jsonl", "2 input_ids and 1 labels"),
-        ('{"input_ids": [1, 2], "labels": [1, -100]}', "a.jsonl", "Nothing in .* can be learnt"),
-        ("café".encode("latin-1"), "a.txt", "not UTF-8"),
-        ("text".encode("utf-16-le"), "a.txt", "UTF-16"),
-        ("a,b", "a.csv", "Save it as text or as JSONL"),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_a_bad_file_is_named_with_its_line(read, content, name, message):
-    with pytest.raises(UserError, match=message):
-        read(content, name)
-
-
-def test_a_document_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(files, "DOCUMENT_LIMIT", 20)
-    with pytest.raises(UserError, match="line 2: a document may have 20 characters"):
-        read('{"text": "a"}\n' + json.dumps({"text": "a" * 30}))
 
 
 def test_each_epoch_has_every_row_once_and_a_step_may_span_two(read):
@@ -128,23 +77,117 @@ def test_packing_keeps_every_token_and_every_document_that_fits(lengths, seq_len
 
 
 def test_packing_wastes_little():
-    lengths = random.Random(0).choices(range(20, 700), k=3000)
+    """Lengths as in chat data: most are a few hundred tokens, with a long tail that is cut."""
+    draw = random.Random(0).lognormvariate
+    lengths = [min(int(draw(5.6, 0.9)) + 12, 1024) for _ in range(3000)]
     assert len(packing.pack(packing.cut(lengths, 1024), 1024)) * 1024 < 1.02 * sum(lengths)
 
 
 def test_epochs_round_up_to_whole_steps(run):
     length = {"train.steps": None, "train.epochs": 2, "train.global_batch": 4}
-    assert prepare(changed(run.job.config, length), run.model, RunFolder(run.folder)).steps == 6
+    assert prepare_job(changed(run.job.config, length), run.model, RunFolder(run.folder)).steps == 6
 
 
 def test_a_file_that_changed_under_a_run_is_noticed(run):
     folder = RunFolder(run.folder)
-    folder.begin(prepare(run.job.config, run.model, folder).config)
+    folder.begin(prepare_job(run.job.config, run.model, folder).config)
     with (run.folder / "rows.jsonl").open("a") as file:
         file.write('{"input_ids": [1, 2]}')
     with pytest.raises(UserError, match="has changed since the run"):
-        prepare(run.job.config, run.model, RunFolder(run.folder))
+        prepare_job(run.job.config, run.model, RunFolder(run.folder))
 
 
 def test_the_same_bytes_as_text_and_as_rows_are_cached_apart(read):
     assert ids_of(read('{"text": "a"}', "a.jsonl")) != ids_of(read('{"text": "a"}', "a.txt"))
+
+
+@pytest.mark.parametrize("from_a_model", [False, True])
+def test_a_text_file_in_pieces_gives_the_tokens_of_the_whole(read, monkeypatch, from_a_model):
+    ByteTokenizer().save(read.folder / "model")
+    tokenizer = load_tokenizer(read.folder / "model" if from_a_model else None)
+    monkeypatch.setitem(cache.TOKENISED_AT_ONCE, cache.VERSION, 16)
+    monkeypatch.setattr(formats, "BATCH_CHARACTERS", 40)
+    text = "".join(f"line {n} é\n" for n in range(30))
+    assert ids_of(read(text, "a.txt", tokenizer=tokenizer)) == [[256, *text.encode(), 257]]
+
+
+def test_all_cores_give_the_same_tokens_and_name_a_bad_row(read, monkeypatch):
+    monkeypatch.setattr(formats, "BATCH_CHARACTERS", 100)
+    rows = [{"text": f"row {n}"} for n in range(200)]
+    done = []
+    recipe = read.recipe(read.save(rows, "a.jsonl"))
+    built = recipe.build(pool=pool.on_all_cores, progress=done.append)
+    assert texts_of(Sequences(built)) == [row["text"] for row in rows]
+    assert len(done) > 20 and done == sorted(done) and done[-1] == recipe.size
+    with pytest.raises(UserError, match="line 201"):
+        read.recipe(read.save([*rows, {"text": {}}], "b.jsonl")).build(pool=pool.on_all_cores)
+    assert [path.name for path in recipe.root.iterdir()] == [built.name]
+
+
+def test_memory_does_not_grow_with_the_corpus(read, monkeypatch):
+    monkeypatch.setattr(formats, "BATCH_CHARACTERS", 4000)
+    monkeypatch.setattr(index, "AT_ONCE", 100)
+    monkeypatch.setitem(cache.PACKED_AT_ONCE, cache.VERSION, 100)
+
+    def peak(count):
+        path = read.save([{"text": "word " * (1 + n % 9)} for n in range(count)], f"{count}.jsonl")
+        (recipe := read.recipe(path, pack=True, seq_len=64)).name()
+        tracemalloc.start()
+        tokens = Sequences(recipe.build()).tokens
+        peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+        assert tokens == sum(7 + 5 * (n % 9) for n in range(count))
+        return peak
+
+    assert peak(8000) < 1.3 * peak(1000)
+
+
+def test_a_large_file_is_read_for_its_digest_again_only_when_it_changes(read, monkeypatch):
+    monkeypatch.setattr(corpus, "WORTH_REMEMBERING", 1)
+    path = read.save("one", "a.txt")
+    name, again = read.recipe(path).name(), read.recipe(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(DataFile, "open", None)
+        assert again.name() == name
+    os.utime(read.save("two", "a.txt"), (1, 1))
+    assert read.recipe(path).name() != name
+
+
+def test_a_mixture_gives_each_path_its_share_and_its_own_epochs(read):
+    sizes = {"a": 5, "b": 40, "c": 3}
+    paths = tuple(
+        read.save([{"text": f"{name}{n}"} for n in range(size)], f"{name}.jsonl")
+        for name, size in sizes.items()
+    )
+    sequences = read.at(paths, weights=(0.5, 0.3, 0.2))
+    for step in (1, 7, 10**15):
+        assert Counter(chr(row.ids[1]) for row in sequences.batch(step, 10, 0)) == dict(
+            zip("abc", (5, 3, 2), strict=True)
+        )
+    drawn = Counter(bytes(row.ids[1:-1].tolist()) for row in sequences.batch(1, 1200, 0))
+    assert {(name[:1], n) for name, n in drawn.items()} == {(b"a", 120), (b"b", 9), (b"c", 80)}
+    packed = read.at(paths, weights=(1, 1, 1), pack=True)
+    assert sorted("".join(set(text) & set("abc")) for text in texts_of(packed)) == list("abc")
+
+
+def test_the_end_of_each_file_is_held_out(read):
+    rows = read.save([{"text": letter} for letter in "abcdefghij"], "a.jsonl")
+    trained = read.at((rows, read.save("0123456789ABCDEFGH", "b.txt")), eval_fraction=0.2)
+    assert texts_of(trained) == [*"abcdefgh", "0123456789ABCDE"]
+    assert texts_of(Sequences(read.cache, held_out=True)) == ["i", "j", "FGH"]
+
+
+def test_what_prepare_has_built_is_found_by_a_run(read, monkeypatch, capsys):
+    monkeypatch.chdir(read.folder)
+    rows = [{"question": "2+2?", "answer": 4}, {"question": "?" * 99, "answer": "a"}]
+    read.save([*rows, {"question": "\x1b[2J", "answer": None}], "a.jsonl")
+    config = load_config(["data.path=a.jsonl", "data.seq_len=32"])
+    tokens = prepare(config)
+    said = capsys.readouterr().out
+    assert "Of 3 rows, 1 cut at data.seq_len and 2 without a target" in said
+    assert "<s>2+2?\\n⟦4</s>⟧" in said
+    monkeypatch.setattr(cache.Recipe, "build", None)
+    assert (
+        prepare_job(config, find_model(config.model), RunFolder(read.folder / "r")).tokens == tokens
+    )
+    with pytest.raises(UserError, match="is not a run"):
+        export(load_config(["run.dir=runs"]))

@@ -32,8 +32,20 @@ def autotune(config: Config, as_json: bool) -> int:
     return 0
 
 
+def prepare(config: Config, _as_json: bool) -> int:
+    orchestrator.prepare(config)
+    return 0
+
+
+def export(config: Config, _as_json: bool) -> int:
+    orchestrator.export(config)
+    return 0
+
+
 COMMANDS: dict[str, Callable[[Config, bool], int]] = {
     "train": train,
     "plan": plan,
     "autotune": autotune,
+    "prepare": prepare,
+    "export": export,
 }

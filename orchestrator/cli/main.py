@@ -17,7 +17,9 @@ Trains a Hugging Face language model on a Ray cluster.
   python -m orchestrator model.path=ID data.path=FILE          your model, on your data
   python -m orchestrator run.dir=FOLDER                        resumes a run
   python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
-  python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts"""
+  python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts
+  python -m orchestrator prepare model.path=ID data.path=FILE  only tokenises
+  python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint"""
 
 
 def main(arguments: list[str]) -> int:
@@ -26,7 +28,7 @@ def main(arguments: list[str]) -> int:
     named = bool(args.overrides) and args.overrides[0] in COMMANDS
     command, *overrides = args.overrides if named else ["train", *args.overrides]
     try:
-        if args.json and command == "train":
+        if args.json and command not in ("plan", "autotune"):
             raise UserError("--json is for plan and autotune. A run writes metrics.jsonl.")
         runs = sweep(overrides) if args.multirun else [overrides]
         configs = _load_all(runs, args.config_dir, args.config_name)
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     presets = [f"  {group}=NAME   {', '.join(options(group))}" for group in ("strategy", "model")]
     parser = argparse.ArgumentParser(
         prog="python -m orchestrator",
-        usage="%(prog)s [train | plan | autotune] [key=value ...] [options]",
+        usage=f"%(prog)s [{' | '.join(COMMANDS)}] [key=value ...] [options]",
         description=ABOUT,
         epilog="\n".join(["presets:", *presets, "", "keys, with their defaults:", *keys]),
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orchestrator.config import resume
+from orchestrator.config.places import is_hub_id, is_url
 from orchestrator.config.schema import Config
 from orchestrator.config.values import (
     CONF,
@@ -34,7 +35,7 @@ from strategies import UserError
 
 GROUPS = ("model", "strategy")
 PATH_KEYS = (
-    *("run.dir", "checkpoint.dir", "data.cache_dir"),
+    *("run.dir", "checkpoint.dir", "checkpoint.load", "data.cache_dir"),
     *("strategy.offload_dir", "cluster.catalogue"),
 )
 
@@ -57,9 +58,9 @@ def compose_config(
     named |= {key for key in bare if key not in defaults or bare[key] != defaults[key]}
     named |= {group for group in GROUPS if f"{group}.name" in named}
 
-    if values.get("model.path"):
+    for key in filter(values.get, ("model.path", "model.factory")):
         if named & {"model", "model.architecture"}:
-            raise UserError("model.path and model=NAME both choose the model. Set only one.")
+            raise UserError(f"{key} and model=NAME both choose the model. Set only one.")
         values |= {"model.name": None, "model.architecture": None}
     build(values)  # the types are checked before anything is taken for a path
     config = build(values | _absolute_paths(values))
@@ -146,16 +147,27 @@ def _absolute_paths(values: Values) -> Values:
     """So that workers, and a resume from another folder, mean the same files."""
 
     def absolute(key: str, path: str) -> str:
-        if "://" in path:
+        if is_url(path):
             raise UserError(f"{key} must be a path on this machine, not the URL {path}.")
         return str(Path(path).expanduser().resolve())
 
     paths: Values = {key: absolute(key, values[key]) for key in PATH_KEYS if values.get(key)}
-    if data := values.get("data.path"):
-        files = [
-            absolute("data.path", path) for path in ([data] if isinstance(data, str) else data)
+    for key in filter(values.get, ("data.path", "data.eval_path")):
+        given = [values[key]] if isinstance(values[key], str) else values[key]
+        found = [
+            path if is_url(path) or is_hub_id(path) else _keeping_its_name(path) for path in given
         ]
-        paths["data.path"] = files if len(files) > 1 else files[0]
-    if (model := values.get("model.path")) and Path(model).expanduser().exists():
-        paths["model.path"] = absolute("model.path", model)
+        paths[key] = found if len(found) > 1 else found[0]
+    for key in filter(values.get, ("model.path", "model.tokenizer")):
+        if Path(values[key]).expanduser().exists():
+            paths[key] = absolute(key, values[key])
     return paths
+
+
+def _keeping_its_name(path: str) -> str:
+    """The name tells the format, and the Hub's cache links to files named by their hash."""
+    given = Path(path).expanduser()
+    target = given.resolve()
+    return str(
+        given.parent.resolve() / given.name if given.suffix and not target.suffix else target
+    )

@@ -10,14 +10,17 @@ SAVED_CONFIG = "config.yaml"
 RUN_MARKER = "run.json"
 
 FIXED = (
-    *("model.path", "model.name", "model.architecture"),
+    *("model.path", "model.name", "model.architecture", "model.factory"),
+    *("model.tokenizer", "model.revision", "checkpoint.load"),
+    *("lora.rank", "lora.alpha", "lora.dropout", "lora.targets"),
     *("data.path", "data.text_field", "data.seq_len", "data.pack"),
-    *("train.seed", "train.global_batch", "train.precision"),
+    *("data.weights", "data.encoding", "data.eval_fraction"),
+    *("train.seed", "train.global_batch", "train.precision", "train.loss"),
 )
 # Setting one key of such a set drops what the earlier run had for the others.
 TOGETHER = (
     {"train.steps", "train.epochs"},
-    {"model.name", "model.path"},
+    {"model.name", "model.path", "model.factory"},
     {"cluster.address", "cluster.nodes"},
 )
 LIKE_NODES = {"cluster.gpu", "cluster.nodes", "cluster.gpus_per_node"}

@@ -33,17 +33,37 @@ class ModelConfig:
     name: str | None = key(None, "The shipped architecture that model=NAME chose")
     path: str | None = key(None, "A Hugging Face id or folder. It takes the place of model=NAME")
     architecture: dict[str, Any] | None = key(None, "The config.json fields that model=NAME sets")
+    factory: str | None = key(None, "The import path of a function that makes a model of your own")
+    tokenizer: str | None = key(None, "A Hugging Face id or folder. Default: the model's, or bytes")
+    revision: str | None = key(None, "A branch, tag or commit of model.path on the Hub")
+    trust_remote_code: bool = key(False, "Run the Python code that comes with the model")
+
+    @property
+    def title(self) -> str:
+        return self.path or self.factory or self.name or "the model"
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: Natural = key(0, "Of the adapters. 0: train every weight")
+    alpha: Positive | Auto = key("auto", "Adapters count alpha / rank times. auto: twice the rank")
+    dropout: Fraction = key(0.0, "On an adapter's input")
+    targets: str | tuple[str, ...] = key("all-linear", "Projections, as peft's target_modules")
 
 
 @dataclass(frozen=True)
 class DataConfig:
     path: str | tuple[str, ...] | None = key(
-        None, "A text or JSONL file, or a list of them. Default: Python's own documentation"
+        None, "A file, folder, glob, URL or Hub id, or a list. Default: Python's documentation"
     )
-    text_field: str = key("text", "The field of a JSONL row that holds the text")
+    text_field: str = key("text", "The column that holds the text, or the conversation")
     seq_len: Length | Auto = key("auto", "Tokens in a sequence. auto: the model's, up to 1,024")
     pack: bool = key(True, "Fill sequences with several documents, kept apart in attention")
     cache_dir: str | None = key(None, "Where tokens are kept. Default: tokens/ in run.dir")
+    weights: tuple[Positive, ...] | None = key(None, "Each path's share of the sequences")
+    encoding: str | None = key(None, "Of text files. Default: UTF-8, or UTF-16 with its mark")
+    eval_path: str | tuple[str, ...] | None = key(None, "Held-out data, named as data.path is")
+    eval_fraction: Fraction | None = key(None, "Hold out this much of the end of each file")
 
 
 @dataclass(frozen=True)
@@ -56,11 +76,13 @@ class TrainConfig:
     )
     seed: Natural = key(0, "Of the initial weights, the order of rows and dropout")
     max_minutes: Positive | None = key(None, "Save and stop after this long")
+    eval_every_steps: Natural | Auto = key("auto", "And at the last. auto: a tenth of the run")
+    loss: str | None = key(None, "The import path of a loss of your own")
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    lr: NonNegative | Auto = key("auto", "AdamW's peak rate. auto: 2e-5 if pretrained, or by width")
+    lr: NonNegative | Auto = key("auto", "AdamW's peak rate. auto: by the kind of run")
     betas: tuple[Fraction, Fraction] = key((0.9, 0.95), "AdamW's decay rates")
     eps: Positive = key(1e-8, "AdamW's epsilon")
     weight_decay: NonNegative = key(0.1, "Of parameters with two or more dimensions")
@@ -131,6 +153,7 @@ class CheckpointConfig:
     every_minutes: NonNegative | None = key(10.0, "Save when the last save is this old")
     keep: Count = key(2, "How many checkpoints stay")
     dir: str | None = key(None, "A folder that all nodes share. Default: checkpoints/ in run.dir")
+    load: str | None = key(None, "A checkpoint or a run, whose weights a new run starts from")
 
 
 @dataclass(frozen=True)
@@ -156,3 +179,4 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     autotune: AutotuneConfig = AutotuneConfig()
+    lora: LoraConfig = LoraConfig()

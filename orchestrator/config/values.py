@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 
+from orchestrator.config.conflicts import conflicts
 from orchestrator.config.schema import Config
 from strategies import UserError
 
@@ -70,21 +71,8 @@ def build(values: Values) -> Config:
         section, name = key.split(".")
         sections[section][name] = _checked(value, KEYS[key].type, key)
     config = Config(**{name: SECTIONS[name](**section) for name, section in sections.items()})
-    if config.train.steps and config.train.epochs:
-        raise UserError("train.steps and train.epochs both say how long to train. Set only one.")
-    if config.optim.lr != "auto" and config.optim.min_lr > config.optim.lr:
-        raise UserError(
-            f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
-        )
-    least, most = config.elastic.min_gpus, config.elastic.max_gpus
-    if least and most and least > most:
-        raise UserError(f"elastic.min_gpus={least} is above elastic.max_gpus={most}. Lower it.")
-    cluster = config.cluster
-    if cluster.groups and (cluster.gpu or cluster.nodes or cluster.gpus_per_node):
-        raise UserError(
-            "cluster.groups describes every node. Leave out cluster.gpu, cluster.nodes and "
-            "cluster.gpus_per_node."
-        )
+    for problem in conflicts(config):
+        raise UserError(problem)
     return config
 
 

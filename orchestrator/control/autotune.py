@@ -13,7 +13,7 @@ from orchestrator.cluster.team import Team
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
 from orchestrator.control import policy
-from orchestrator.data import files
+from orchestrator.data import corpus
 from orchestrator.engine.job import Job
 from orchestrator.planner.choose import choose
 from orchestrator.planner.estimate import Estimate
@@ -44,7 +44,7 @@ class Trial:
 def autotune(config: Config, display: Display) -> list[Trial]:
     """The fastest first. Its files go in a folder of their own, which is removed again."""
     config = changed(config, {"checkpoint.dir": None})
-    files.look_over(config.data)
+    corpus.look_over(config.data)
     embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
     scratch = Path(config.run.dir or "runs", f".autotune-{uuid.uuid4().hex[:8]}")
     with RunFolder.open(str(scratch)) as folder:

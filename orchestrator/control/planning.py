@@ -7,7 +7,8 @@ from pathlib import Path
 
 from orchestrator.config.schema import ClusterConfig, Config
 from orchestrator.config.values import changed
-from orchestrator.data import files
+from orchestrator.data import corpus
+from orchestrator.data.locate import locate
 from orchestrator.data.tokenizer import has_tokenizer
 from orchestrator.planner import rules
 from orchestrator.planner.choose import NothingFits, choose
@@ -21,10 +22,12 @@ BYTES_PER_TOKEN = 4
 
 def plan(config: Config) -> Plan:
     config = changed(config, {})  # a Config that was made by hand is checked too
-    files.look_over(config.data)
+    corpus.look_over(config.data)
     rules.least_degrees(config.strategy)
     sized = config.cluster.nodes or config.cluster.gpus_per_node or config.cluster.groups
-    attached = config.cluster.address or (os.environ.get("RAY_ADDRESS") and not sized)
+    attached = config.cluster.address or (
+        os.environ.get("RAY_ADDRESS", "") not in ("", "local") and not sized
+    )
     described = [] if attached else described_nodes(config.cluster)
 
     # These import torch, which takes seconds.
@@ -73,8 +76,9 @@ def _steps(config: Config) -> int | None:
     """Without `train.steps`, from the size of the files."""
     if config.train.steps or not config.data.path or not config.data.pack:
         return config.train.steps
-    size = sum(path.stat().st_size for path in files.paths_of(config.data))
-    folder = Path(config.model.path) if config.model.path else None
+    size = sum(file.size for file in corpus.files_of(locate(config.data.path)))
+    named = config.model.tokenizer or config.model.path
+    folder = Path(named) if named else None
     reads_bytes = not folder or (folder.is_dir() and not has_tokenizer(folder))
     tokens = (config.train.epochs or 1) * size / (1 if reads_bytes else BYTES_PER_TOKEN)
     return math.ceil(tokens / (config.train.global_batch * int(config.data.seq_len)))

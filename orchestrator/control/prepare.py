@@ -6,28 +6,48 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.config.values import Values, changed
-from orchestrator.data import cache
+from orchestrator.control.tokens import tokenise
+from orchestrator.data.cache import about
 from orchestrator.data.sequences import Sequences
+from orchestrator.engine.adapters import find_adapters
 from orchestrator.engine.job import Job
 from orchestrator.engine.model import Model
+from orchestrator.engine.own import imported
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.state.shelf import Shelf
+from orchestrator.state.shelf import Shelf, checkpoint_in
+from orchestrator.state.start import Start
 from strategies import UserError
 
 DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
 
 
-def prepare(config: Config, model: Model, folder: RunFolder) -> Job:
+def prepare(config: Config, model: Model, folder: RunFolder, display: Display | None = None) -> Job:
     config = changed(config, {"run.dir": str(folder.path)} | _settled(config, model))
-    root = Path(config.data.cache_dir or folder.path / "tokens")
-    tokens = cache.prepare(config.data, model.tokenizer, model.text_config.vocab_size, root)
-    folder.hold_to(tokens.name)
-    rows = (config.train.epochs or 0) * len(Sequences(tokens))
+    if config.train.loss:
+        imported("train.loss", config.train.loss)
+    shelf = open_shelf(config, folder)
+    shelf.discard_drafts()  # of a driver that was killed
+    start = start_of(config, model, folder)
+    tokens = tokenise(config, model, folder, display or Display(quiet=True))
+    folder.facts |= {"commit": model.commit} if model.commit else {}
+    folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
+    rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
+    return Job(config, start, tokens.trained, steps, shelf, model.support.unused(), tokens.held_out)
+
+
+def start_of(config: Config, model: Model, folder: RunFolder) -> Start:
+    lora, loaded = find_adapters(config.lora, model.config), None
+    # Once a run has all its weights in a checkpoint of its own, the other may be gone.
+    if config.checkpoint.load and (lora or not folder.last_checkpoint()):
+        loaded = checkpoint_in(Path(folder.facts.get("loaded") or config.checkpoint.load))
+        folder.facts["loaded"] = str(loaded)
     weights = model.folder if model.pretrained else None
-    shelf = _open_shelf(config, folder)
-    return Job(config, model.config, weights, tokens, steps, shelf, model.support.unused())
+    start = Start(model.config, weights, config.train.seed, loaded, lora)
+    start.check()
+    return start
 
 
 def sequence_length(config: Config, model: Any) -> int:
@@ -49,13 +69,17 @@ def _settled(config: Config, model: Model) -> Values:
     if config.optim.lr == "auto":
         # From scratch, the rate that works falls with the width: 3e-3 at 128, 3e-4 at 4,096.
         from_scratch = 3e-3 * min(128 / getattr(text, "hidden_size", 128), 1) ** (2 / 3)
-        values["optim.lr"] = 2e-5 if model.pretrained else float(f"{from_scratch:.1e}")
+        tuning = 2e-4 if config.lora.rank else 2e-5
+        is_trained = model.pretrained or config.checkpoint.load
+        values["optim.lr"] = tuning if is_trained else float(f"{from_scratch:.1e}")
+    if config.lora.rank and config.lora.alpha == "auto":
+        values["lora.alpha"] = 2 * config.lora.rank
     if not config.train.steps and not config.train.epochs:
         values |= {"train.epochs": 1} if config.data.path else {"train.steps": DEMONSTRATION_STEPS}
     return values
 
 
-def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
+def open_shelf(config: Config, folder: RunFolder) -> Shelf:
     path = Path(config.checkpoint.dir or folder.path / "checkpoints")
     shelf = Shelf(path, folder.run_id, config.checkpoint.keep)
     if not shelf.newest() and (last := folder.last_checkpoint()):
@@ -64,10 +88,9 @@ def _open_shelf(config: Config, folder: RunFolder) -> Shelf:
             f"saved {last}. Put that back or set checkpoint.dir; or train on from the run's model, "
             "with model.path and another run.dir."
         )
-    shelf.discard_drafts()  # of a driver that was killed
     return shelf
 
 
 def shared_paths(job: Job) -> list[Path]:
     """That every node must see."""
-    return [job.tokens, *([job.weights] if job.weights else [])]
+    return list(filter(None, (job.tokens, job.held_out, job.start.weights, job.start.checkpoint)))

@@ -18,15 +18,16 @@ from orchestrator.config.values import changed
 from orchestrator.config.words import counted, parameters
 from orchestrator.control import policy
 from orchestrator.control.journal import Journal
+from orchestrator.control.offline import how_to_load, write_results
 from orchestrator.control.stop import Stop
 from orchestrator.control.supervisor import Supervisor
-from orchestrator.data import files
+from orchestrator.data import corpus
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine.job import Job
 from orchestrator.planner import rules
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.shape import Workload
-from orchestrator.record.display import Display
+from orchestrator.record.display import Display, short
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import Result, RunFailed
 from orchestrator.state.shelf import read_progress
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 def run(config: Config) -> Result:
     config = changed(config, {})  # a Config that was made by hand is checked too
     stop = Stop(config.train.max_minutes)
-    files.look_over(config.data)
+    corpus.look_over(config.data)
     embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
     least = rules.least_degrees(config.strategy)
     if embedded and (problem := rules.against_cluster(least, embedded)):
@@ -57,8 +58,8 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     from orchestrator.engine.model import find_model
 
     display = Display()
-    model = find_model(config.model)
-    job = prepare(config, model, folder)
+    model = find_model(config.model, folder.facts.get("commit"))
+    job = prepare(config, model, folder, display)
     work = workload(job, model)
     if (saved := _saved_step(job)) > job.steps:
         raise UserError(
@@ -74,8 +75,8 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
         with stop.listening():
             if saved < job.steps:
                 job = _train(job, work, embedded, journal, stop)
-            if (saved := _saved_step(job)) == job.steps:
-                _export(job, model, folder)
+            if (saved := _saved_step(job)) == job.steps and (newest := job.shelf.newest()):
+                write_results(job.config, model, job.start, newest, folder)
     except BaseException as error:
         if journal.has_begun:
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -98,7 +99,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     )
     if journal.has_begun or folder.saved_config:
         folder.event(saved, "finish", status=result.status)
-        _conclude(result, display)
+        _conclude(result, config, display)
     return result
 
 
@@ -132,45 +133,34 @@ def _saved_step(job: Job) -> int:
     return read_progress(newest).step if newest else 0
 
 
-def _export(job: Job, model: "Model", folder: RunFolder) -> None:
-    checkpoint = job.shelf.newest()
-    assert checkpoint
-    with folder.new_model() as draft:
-        model.export(checkpoint, job.config.train.precision, draft)
-
-
 def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> None:
-    config, sequences = job.config, Sequences(job.tokens)
-    size = parameters(work.model.parameters)
+    config, shape, start = job.config, work.model, job.start
     weights = "pretrained" if model.pretrained else "random weights"
-    display.say(f"{config.model.path or config.model.name}: {size}, {weights}", "Model")
-    source = (
-        ", ".join(path.name for path in files.paths_of(config.data)) or "Python's documentation"
-    )
-    unit = "tokens (bytes)" if model.tokenizer.identity == "bytes" else "tokens"
-    display.say(
-        f"{source}: {sequences.tokens:,} {unit} in {len(sequences):,} sequences of up to "
-        f"{work.seq_len:,}\n{job.steps:,} steps of {work.global_batch:,} sequences, which is "
-        f"{job.steps * work.global_batch / len(sequences):,.2f} epochs",
-        "Data",
-    )
-    display.say(_short(Path(config.run.dir or "")), "Folder")
+    weights = "weights from its factory" if config.model.factory else weights
+    weights = f"weights from {short(start.checkpoint)}" if start.checkpoint else weights
+    lines = [f"{config.model.title}: {parameters(shape.parameters - shape.adapters)}, {weights}"]
+    if start.lora:
+        projections = counted(len(start.lora.targets), "projection")
+        lines.append(
+            f"LoRA of rank {start.lora.rank} on {projections}: {parameters(shape.adapters)}"
+        )
+    display.say("\n".join(lines), "Model")
+    epochs = job.steps * work.global_batch / len(Sequences(job.tokens))
+    steps = f"{counted(job.steps, 'step')} of {counted(work.global_batch, 'sequence')}"
+    display.say(f"{steps}, which is {epochs:,.2f} epochs", "Length")
+    display.say(short(Path(config.run.dir or "")), "Folder")
 
 
-def _conclude(result: Result, display: Display) -> None:
-    again = f"python -m orchestrator {shlex.quote(f'run.dir={_short(result.run_dir)}')}"
+def _conclude(result: Result, config: Config, display: Display) -> None:
+    again = f"python -m orchestrator {shlex.quote(f'run.dir={short(result.run_dir)}')}"
     loss = "" if result.loss is None else f", loss {result.loss:.4f}"
     if result.status == "done":
         display.say(
             f"{result.step} steps{loss}\n"
-            f"Load it: AutoModelForCausalLM.from_pretrained({_short(result.run_dir / 'model')!r})\n"
+            f"{how_to_load(config, result.run_dir)}\n"
             f"Train on: {again} train.steps={2 * result.step}",
             "Done",
         )
     else:
         saved = f"step {result.step} is saved{loss}" if result.step else "before the first step"
         display.say(f"{saved}\nResume: {again}", "Stopped")
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.data.sequences import Sequences
+from orchestrator.engine.adapters import find_adapters
 from orchestrator.engine.job import Job
 from orchestrator.engine.model import Model
 from orchestrator.engine.shape import shape_of
@@ -14,6 +15,7 @@ from orchestrator.planner import rules
 from orchestrator.planner.shape import ModelShape, Workload
 from strategies import UserError
 from strategies.check import Support
+from strategies.layout import Feature
 from strategies.shrink import shallow
 
 PREVIEW_LAYERS = 8
@@ -23,12 +25,12 @@ _PREVIEWS: dict[str, tuple[Support, ModelShape]] = {}
 def preview(config: Config, model: Any) -> tuple[Workload, str]:
     """For `plan`, which checks only the model's first layers. With a warning, if one is due."""
     masked = config.data.pack or _is_windowed(config, model)
-    key = f"{masked} {model.to_json_string(use_diff=False)}"
+    key = f"{masked} {config.lora} {model.to_json_string(use_diff=False)}"
     if key not in _PREVIEWS:  # so that many plans for one model take a moment each
         support = Support(shallow(model, PREVIEW_LAYERS))
         _PREVIEWS[key] = (
             support if support.reference else Support(model),
-            shape_of(model, masked=masked),
+            shape_of(model, masked=masked, lora=find_adapters(config.lora, model)),
         )
     support, shape = _PREVIEWS[key]
     warning = "" if support.reference else " No split of this family could be checked."
@@ -39,11 +41,13 @@ def preview(config: Config, model: Any) -> tuple[Workload, str]:
 
 def workload(job: Job, model: Model) -> Workload:
     config, packed = job.config, Sequences(job.tokens).is_packed
-    shape = shape_of(model.config, masked=packed or _is_windowed(config, model.config))
+    packed |= bool(job.held_out and Sequences(job.held_out, held_out=True).is_packed)
+    masked = packed or _is_windowed(config, model.config)
+    shape = shape_of(model.config, masked=masked, lora=job.start.lora)
     work = _checked(config, model.config, model.support, shape)
     if packed and (reason := model.support.refusal("packing")):
         raise UserError(
-            f"{config.model.path or config.model.name} cannot be shown to keep packed documents "
+            f"{config.model.title} cannot be shown to keep packed documents "
             f"apart: {reason}. Set data.pack=false."
         )
     return work
@@ -55,7 +59,7 @@ def _is_windowed(config: Config, model: Any) -> bool:
 
 
 def _checked(config: Config, model: Any, support: Support, shape: ModelShape) -> Workload:
-    name, text = config.model.path or config.model.name, model.get_text_config()
+    name, text = config.model.title, model.get_text_config()
     for field in ("layerdrop", "decoder_layerdrop"):
         if getattr(text, field, 0):
             raise UserError(
@@ -66,7 +70,13 @@ def _checked(config: Config, model: Any, support: Support, shape: ModelShape) ->
         raise UserError(f"{name} is of a family that cannot be trained here: {reason}.")
     seq_len, train = int(config.data.seq_len), config.train
     limits = config.elastic.max_gpus or inf, _free_disk(config)
-    work = Workload(shape, train.global_batch, seq_len, support.refusal, train.precision, *limits)
+
+    def refusal(feature: Feature) -> str | None:
+        if feature == "cp" and train.loss:
+            return "train.loss is given whole sequences"
+        return support.refusal(feature)
+
+    work = Workload(shape, train.global_batch, seq_len, refusal, train.precision, *limits)
     if problem := rules.against_model(rules.least_degrees(config.strategy), work, config.strategy):
         raise UserError(problem)
     return work

@@ -12,9 +12,8 @@ class Span(NamedTuple):
     length: int
 
 
-def cut(lengths: Iterable[int], seq_len: int) -> Iterator[Span]:
+def cut(lengths: Iterable[int], seq_len: int, start: int = 0) -> Iterator[Span]:
     """A document that fits a sequence stays whole. A longer one goes on in the next."""
-    start = 0
     for length in lengths:
         for done in range(0, length, seq_len):
             yield Span(start + done, min(seq_len, length - done))

@@ -50,7 +50,7 @@ class _Tracer:
         self._outputs: dict[Any, Any] = {}
         for module in model.modules():
             for name, p in module.named_parameters(recurse=False):
-                fake = nn.Parameter(torch.empty(p.shape, dtype=torch.bfloat16))
+                fake = nn.Parameter(torch.empty(p.shape, dtype=torch.bfloat16), p.requires_grad)
                 setattr(module, name, fake)
                 self._is_new(fake)
 

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.schema import Config
 from orchestrator.state.shelf import Progress, Shelf
+
+if TYPE_CHECKING:
+    from orchestrator.state.start import Start
 
 
 @dataclass(frozen=True)
@@ -13,15 +16,23 @@ class Job:
     """A run, with every `auto` outside the strategy settled. The same under every layout."""
 
     config: Config
-    model: Any
-    """The `transformers` config."""
-    weights: Path | None
-    """None: initialise from the seed."""
+    start: "Start"
     tokens: Path
     steps: int
     shelf: Shelf
     frozen: frozenset[str]
     """Parameters that get no gradient, and so must not decay either."""
+    held_out: Path | None = None
+
+    @property
+    def model(self) -> Any:
+        """The `transformers` config."""
+        return self.start.model
+
+    def evaluates_at(self, step: int) -> bool:
+        every = self.config.train.eval_every_steps
+        every = -(-self.steps // 10) if every == "auto" else every
+        return bool(self.held_out and (step == self.steps or (every and step % every == 0)))
 
     @property
     def seq_len(self) -> int:

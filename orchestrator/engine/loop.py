@@ -27,7 +27,7 @@ class Loop:
     unsaved_seconds: float = 0.0
     """Of training under earlier plans, since the last checkpoint."""
     stepping_since: float | None = None
-    """None in a phase that may take any time: the first step, a snapshot or a save."""
+    """None in a phase that may take any time: a first step, an evaluation or a save."""
 
     def run(self) -> None:
         trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
@@ -37,8 +37,8 @@ class Loop:
         self._is_protected = False
         with Saver(trainer, self.report) as saver:
             while trainer.progress.step < trainer.job.steps:
-                metrics, asked = trainer.step(self._requests(saver))
-                self.stepping_since = None
+                metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
+                self._stop_the_clock()
                 self._tell(Stepped(metrics))
                 for report in stragglers.after_step(trainer.paces):
                     self._tell(report)
@@ -50,6 +50,9 @@ class Loop:
                     return
                 self._snapshot(asked)
                 self.stepping_since = time.monotonic()
+
+    def _stop_the_clock(self) -> None:
+        self.stepping_since = None
 
     def _tell(self, report: Report) -> None:
         if self.trainer.grid.rank == 0:

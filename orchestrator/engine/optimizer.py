@@ -22,13 +22,25 @@ FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_LARGER_SCALE = 2000
 
 
+def own_tensor(weight: Weight) -> Tensor:
+    parameter = weight.parameter
+    return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
+
+
+def boxes_of(weight: Weight, prefix: str, tensor: Tensor) -> Iterator[tuple[Piece, Box]]:
+    shape = weight.shape
+    for piece in weight.pieces:
+        data = piece.of(tensor) if shape else tensor[0]  # a scalar is kept as a vector
+        yield piece, Box(prefix + weight.name, shape, piece.offset[: len(shape)], data)
+
+
 class Shard:
     """This rank's part of one parameter: the fp32 master weight and Adam's moments."""
 
     def __init__(self, weight: Weight, store: Store) -> None:
         self.weight = weight
         self.parameter = cast(DTensor, weight.parameter)
-        self.master = self.parameter.to_local().detach()
+        self.master = own_tensor(weight)
         self.exp_avg, self.exp_avg_sq = (
             store.allocate(self.master.numel(), travels=False).view_as(self.master)
             for _ in range(2)
@@ -43,11 +55,8 @@ class Shard:
         tensors = {MODEL: self.master}
         if moments:
             tensors |= {"exp_avg.": self.exp_avg, "exp_avg_sq.": self.exp_avg_sq}
-        name, shape = self.weight.name, self.weight.shape
         for prefix, tensor in tensors.items():
-            for piece in self.weight.pieces:
-                data = piece.of(tensor) if shape else tensor[0]  # a scalar is kept as a vector
-                yield piece, Box(prefix + name, shape, piece.offset[: len(shape)], data)
+            yield from boxes_of(self.weight, prefix, tensor)
 
 
 class AdamW:

@@ -34,7 +34,7 @@ class Pace:
         hooks.replace_forward(layer, partial(self._timed, layer.forward))
 
     def _timed(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._marks:
+        if self._marks or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         self._tokens = hooks.activation_in(args, kwargs).shape[:-1].numel()
         started = self._mark()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 
 import torch
@@ -61,7 +62,7 @@ def measure_node(grid: Grid) -> dict[str, float]:
 
 def time_steps(grid: Grid, job: Job, steps: int) -> tuple[float, float]:
     """The median seconds of a step and the peak GiB, after a step to warm up. Nothing is saved."""
-    trainer = Trainer(job, grid)
+    trainer = Trainer(replace(job, held_out=None), grid)
     trainer.restore(None)
     lines = [trainer.step(Requests())[0] for _ in range(1 + steps)][1:]
     seconds = median(line["step_seconds"] for line in lines)

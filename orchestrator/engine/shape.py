@@ -9,12 +9,15 @@ from orchestrator.engine.activations import trace_activations
 from orchestrator.planner.shape import ModelShape
 from strategies.blocks import Block, find_blocks, output_dim
 from strategies.expert import find_experts
+from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
 
 
-def shape_of(config: Any, *, masked: bool) -> ModelShape:
+def shape_of(config: Any, *, masked: bool, lora: Lora | None = None) -> ModelShape:
     """`masked`: attention is given a mask, as it is for packed documents."""
     model, text = skeleton(config), config.get_text_config()
+    if lora:
+        lora.attach(model)
     layers = find_layers(model)[1]
     blocks = [block for layer in layers for block in find_blocks(model, layer)]
     attention = [block for block in blocks if block.heads]
@@ -44,6 +47,7 @@ def shape_of(config: Any, *, masked: bool) -> ModelShape:
         top_k=top_k,
         in_experts=sum(map(_size, experts)),
         active=tuple(map(active, layers)) if experts else None,
+        adapters=sum(p.numel() for name, p in model.named_parameters() if is_adapter(name)),
         traced=trace_activations(model, masked=masked),  # last, as it changes the model
     )
 

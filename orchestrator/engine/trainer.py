@@ -3,31 +3,28 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from orchestrator.data.files import IGNORED
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine import optimizer
 from orchestrator.engine.batches import micro_batches
 from orchestrator.engine.job import Halted, Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.model import DTYPES
+from orchestrator.engine.objective import Objective
 from orchestrator.engine.pace import Pace
-from orchestrator.state.boxes import MODEL, Box, Source
+from orchestrator.state.boxes import MODEL, Box
 from orchestrator.state.checkpoint import Checkpoint
-from orchestrator.state.pretrained import Pretrained
-from orchestrator.state.seeded import Seeded
 from orchestrator.state.shelf import Progress
 from orchestrator.state.snapshot import Snapshot
-from strategies import balance, gradients
-from strategies.batch import MicroBatch
+from strategies import gradients
 from strategies.compose import compose
 from strategies.grid import Grid
-from strategies.loss import losses
 from strategies.offload import store_for
 from strategies.pipeline import Pipeline
 from strategies.rotary import fix_frequencies
@@ -56,18 +53,25 @@ class Trainer:
         self.is_intact = False
         """Whether the boxes hold exactly the state after `progress.step`."""
         self.paces: list[tuple[float, float]] = []
-        self._sequences = Sequences(job.tokens)
+        self._sequences = Sequences(job.tokens, job.config.data.weights)
         config, offloaded = job.config, grid.layout.offload != "none"
         self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
         self._scaled = config.train.precision == "fp16"
         self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
-        self.stages = compose(job.model, grid, DTYPES[config.train.precision], store, job.frozen)
-        self.shards = [optimizer.Shard(w, store) for stage in self.stages for w in stage.weights]
+        dtype = DTYPES[config.train.precision]
+        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora)
+        weights = [(w, w in stage.fixed) for stage in self.stages for w in stage.weights]
+        self.shards = [optimizer.Shard(weight, store) for weight, fixed in weights if not fixed]
+        self._fixed = [
+            box
+            for weight in (weight for weight, fixed in weights if fixed)
+            for _, box in optimizer.boxes_of(weight, MODEL, optimizer.own_tensor(weight))
+        ]
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
         if not offloaded:
-            self.meter.adopt(box.data for box in self.boxes())
+            self.meter.adopt(box.data for box in (*self.boxes(), *self._fixed))
         self._pace = Pace(self.stages[0])
-        self._balance = balance.coefficient(self.stages[0].model)
+        self._objective = Objective(job, self.stages[-1], self.meter.sample)
         for stage in self.stages:
             fix_frequencies(stage.model, job.seq_len)
             for layer in stage.layers:
@@ -86,55 +90,59 @@ class Trainer:
 
     def restore(self, origin: Snapshot | Path | None) -> None:
         """Fills the state from memory, from a checkpoint or as it is at the start of the run."""
-        if isinstance(origin, Snapshot):
-            self.progress = origin.progress
-            origin.fill_all(self.boxes())
-        else:
-            source = self._open(origin)
-            for box in self.boxes(moments=bool(origin)):
-                source.fill(box)
-        self.is_intact = True
+        if not origin or self._fixed:
+            start = self.job.start.open()
+            for box in chain(self._fixed, () if origin else self.boxes(moments=False)):
+                start.fill(box)
+                self._store.release(box.data)
+        if origin:
+            saved = origin if isinstance(origin, Snapshot) else Checkpoint(origin)
+            saved.fill_all(self.boxes())
+        first = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
+        self.progress, self.is_intact = saved.progress if origin else first, True
 
-    def _open(self, checkpoint: Path | None) -> Source:
-        job = self.job
-        if checkpoint:
-            saved = Checkpoint(checkpoint)
-            self.progress = saved.progress
-            return saved
-        self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
-        seed = job.config.train.seed
-        return Pretrained(job.model, job.weights) if job.weights else Seeded(job.model, seed)
-
-    def step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
+    def step(
+        self, asked: Requests, before_evaluating: Callable[[], None] = lambda: None
+    ) -> tuple[dict[str, Any], Requests]:
         """Returns the step's metrics and all ranks' requests, the same on every rank."""
         with self.meter.counting():
-            return self._step(asked)
+            metrics, asked = self._step(asked)
+            if self.job.evaluates_at(self.progress.step):
+                # A state offered before its step is reported would leave a gap in the curve.
+                self.is_intact = False
+                before_evaluating()
+                metrics["eval_loss"] = self._evaluate()
+                self.is_intact = True
+            return metrics, asked
 
     def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         started = time.perf_counter()
         train, optim = self.job.config.train, self.job.config.optim
         step, scale = self.progress.step + 1, self.progress.loss_scale
         rows = self._sequences.batch(step, train.global_batch, train.seed)
-        targets = sum(int((row.labels != IGNORED).sum()) for row in rows)
+        targets = sum(row.targets for row in rows)
         batches = micro_batches(rows, self.grid, self.job.seq_len, f"{train.seed} {step}")
 
-        sums = self._forward_and_backward(batches, scale / max(targets, 1), scale / len(rows))
+        objective, sums = self._objective.begin(scale / max(targets, 1), scale / len(rows))
+        Pipeline(self.stages, self.grid, batches, objective).run()
         squared_norm = self._finish_gradients()
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
         measures = self.meter.take_peak(), self._pace.seconds, self._pace.tokens
-        loss, aux_loss, squares, peaks, times, sizes, *requests = self.tell_all(
+        loss, aux_loss, counted, squares, peaks, times, sizes, *requests = self.tell_all(
             *sums, squared_norm, *measures, *asked
         )
         self.paces = list(zip(times, sizes, strict=True))
         self._pace.end_step()
 
-        norm = math.sqrt(sum(squares)) / scale
+        count = self._objective.count(targets, sum(counted))
+        divisor = scale * count / max(targets, 1)
+        norm = math.sqrt(sum(squares)) / divisor
         finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
         self.is_intact = False
         if finite:
             excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
-            self._adam.update(lr, self.progress.updates, scale * excess)
+            self._adam.update(lr, self.progress.updates, divisor * excess)
         self._adam.clear_gradients()
         self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
         self.is_intact = True
@@ -143,7 +151,7 @@ class Trainer:
         metrics = {
             "step": step,
             "time": time.time(),
-            "loss": sum(loss) / max(targets, 1),
+            "loss": sum(loss) / count,
             "grad_norm": norm,
             "lr": lr,
             "tokens": tokens,
@@ -153,25 +161,27 @@ class Trainer:
             "gpus": self.grid.layout.gpus,
             "peak_memory_gib": max(peaks) / 2**30,
         }
-        metrics |= {} if self._balance is None else {"aux_loss": sum(aux_loss) / len(rows)}
+        if self._objective.balance is not None:
+            metrics["aux_loss"] = sum(aux_loss) / len(rows)
         metrics |= {"loss_scale": scale} if self._scaled else {}
         metrics |= {} if finite else {"skipped": True}
         return metrics, Requests(*map(any, requests))
 
-    def _forward_and_backward(
-        self, batches: list[MicroBatch], per_token: float, per_row: float
-    ) -> Tensor:
-        """Returns this rank's share of the two losses, each as a sum."""
-        sums = torch.zeros(2, dtype=torch.float64, device=self.grid.device)
-
-        def objective(batch: MicroBatch, *outputs: Tensor) -> Tensor:
-            loss = losses(self.stages[-1], batch, *outputs)
-            self.meter.sample()
-            sums.add_(loss.counted_once(self.grid).detach())
-            return loss.tokens * per_token + loss.balance * (per_row * (self._balance or 0.0))
-
-        Pipeline(self.stages, self.grid, batches, objective).run()
-        return sums
+    def _evaluate(self) -> float:
+        """The loss over all held-out rows, without dropout."""
+        assert self.job.held_out
+        held_out = Sequences(self.job.held_out, held_out=True)
+        (objective, sums), targets = self._objective.begin(), 0
+        for stage in self.stages:
+            stage.eval()
+        for rows in held_out.in_order(self.job.config.train.global_batch):
+            targets += sum(row.targets for row in rows)
+            batches = micro_batches(rows, self.grid, self.job.seq_len, "")
+            Pipeline(self.stages, self.grid, batches, objective).run_forward()
+        for stage in self.stages:
+            stage.train()
+        loss, _, counted = map(sum, self.tell_all(*sums))
+        return loss / self._objective.count(targets, counted)
 
     def _finish_gradients(self) -> Tensor:
         """Returns this rank's share of their squared norm."""

@@ -19,7 +19,7 @@ SHORTEST_SEQUENCE = 16
 
 def is_pp_alone_in_vain(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> bool:
     """A pipeline cuts between layers. If offload made one fit, the pipeline would be no help."""
-    layer = whole_state(max(work.model.layers), work.number(virtual=nodes[0].virtual))
+    _, layer = whole_state(work.model, work.number(virtual=nodes[0].virtual))
     alone = strategy.uses == ("pp",) and strategy.offload == "auto"
     split = any((rules.pin(strategy, kind) or 1) > 1 for kind in ("dp", "tp", "cp"))
     return alone and not split and layer > max(node.gpu_memory for node in nodes)
@@ -40,7 +40,7 @@ def nothing_fits(search: Search, miss: Estimate) -> tuple[str, int | None]:
         over = f"{in_bytes(miss.disk)} of a disk that has {in_bytes(miss.work.disk)} free"
     lines = [f"Nothing fits. The nearest miss is {miss.layout}: it takes {over}."]
 
-    layer = whole_state(max(miss.work.model.layers), miss.work.number(virtual=floor.virtual))
+    _, layer = whole_state(miss.work.model, miss.work.number(virtual=floor.virtual))
     if layer > floor.gpu_memory and search.strategy.uses == ("pp",):
         lines.append(
             f"The largest layer does not fit one GPU: its state alone is {in_bytes(layer)}. "

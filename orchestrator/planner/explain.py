@@ -34,7 +34,7 @@ def explain(
 def _case(best: Estimate, nodes: Sequence[Node]) -> str:
     model, floor = best.work.model, best.pool.floor
     number = best.work.number(virtual=floor.virtual)
-    state, layer = (whole_state(n, number) for n in (model.parameters, max(model.layers)))
+    state, layer = whole_state(model, number)
     if layer > floor.gpu_memory:
         return f"The largest layer does not fit one GPU: its state alone is {in_bytes(layer)}."
     if floor.virtual and floor.gpu_memory == inf:

@@ -88,6 +88,17 @@ class Layouts:
         return self._dense / self.shards + self.experts_held / self.expert_shards
 
     @cached_property
+    def held_trained(self) -> Array:
+        model = self.work.model
+        return (
+            (self.held - self.outside_held) * model.trained_inside if model.adapters else self.held
+        )
+
+    @cached_property
+    def sharded_trained(self) -> Array:
+        return self.held_trained / self.shards if self.work.model.adapters else self.sharded
+
+    @cached_property
     def experts_held(self) -> Array:
         return self.share.in_experts / (self.tp * self.ep)
 

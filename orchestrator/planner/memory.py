@@ -11,14 +11,17 @@ import numpy as np
 from orchestrator.planner.kept import Kept
 from orchestrator.planner.layouts import Array, Layouts, ceil_div
 from orchestrator.planner.placement import Floor
+from orchestrator.planner.shape import ModelShape
 
 MASTER, MOMENTS, GRADIENT = 4, 8, 4
 """Bytes for each parameter. Gradients add up in fp32."""
 
 
-def whole_state(parameters: int, number: int) -> int:
-    """With nothing sharded or offloaded."""
-    return parameters * (number + MASTER + MOMENTS + GRADIENT)
+def whole_state(model: ModelShape, number: int) -> tuple[float, float]:
+    """Of the model and of its largest layer, with nothing sharded or offloaded."""
+    each = MASTER + MOMENTS + GRADIENT
+    layer = max(model.layers) * (number + model.trained_inside * each)
+    return model.parameters * number + model.trained * each, layer
 
 
 class Memory(NamedTuple):
@@ -60,7 +63,7 @@ class Footprint:
         """Of a node: its part of the state and a neighbour's, each with the next on its way."""
         c = self.c
         nodes = ceil_div(c.gpus, c.unit)
-        return 2 * np.minimum(nodes, 2) * self.model.parameters * (MASTER + MOMENTS) / nodes
+        return 2 * np.minimum(nodes, 2) * self.model.trained * (MASTER + MOMENTS) / nodes
 
     @cached_property
     def host(self) -> Array:
@@ -76,24 +79,34 @@ class Footprint:
 
     @property
     def _offloaded(self) -> Array:
-        return self.c.sharded.max(0) * (MASTER + MOMENTS + GRADIENT)
+        c = self.c
+        trained = c.sharded_trained * (MASTER + MOMENTS + GRADIENT)
+        return (trained + (c.sharded - c.sharded_trained) * self.number).max(0)
 
     @cached_property
     def moments(self) -> list[Memory]:
         c, n, kept = self.c, self.number, self._kept.all_in_flight
         layer, outside, head = c.layer_held, c.outside_held, self._head_gradient
-        masters, optimizer = (c.sharded * size * self._on_gpu for size in (MASTER, MOMENTS))
+        masters, optimizer = (c.sharded_trained * size * self._on_gpu for size in (MASTER, MOMENTS))
+        # Under adapters, weights have the arithmetic's precision, and only ZeRO-3 shards them.
+        masters = masters + n * (c.sharded - c.sharded_trained) * (c.zero == 3) * self._on_gpu
+        trained, trained_ends = (
+            layer * self.model.trained_inside,
+            outside * (not self.model.adapters),
+        )
         logits, waiting = self._kept.logits
         early, late = self._gradients
         # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
         stay = n * c.held * (c.zero < 3)
-        stay_late = stay * (c.micro_batches > 1)
+        stay_late = stay * ((c.micro_batches > 1) | bool(self.model.adapters and self._on_gpu))
         two_layers = n * (outside + np.minimum(c.share.layers, 1 + (c.shards > 1)) * layer)
         # FSDP2 keeps a reduction's buffer until the next one, though that be in the next pass.
-        buffer = GRADIENT * layer * self._reduces
-        last_buffer = GRADIENT * np.maximum(outside, layer) * self._reduces * (c.micro_batches > 1)
+        buffer = GRADIENT * trained * self._reduces
+        last_buffer = (
+            GRADIENT * np.maximum(trained_ends, trained) * self._reduces * (c.micro_batches > 1)
+        )
         other_stages = (c.chunks - 1) * buffer
-        put_off = GRADIENT * outside * (c.pp_schedule == "zero_bubble") * self._reduces
+        put_off = GRADIENT * trained_ends * (c.pp_schedule == "zero_bubble") * self._reduces
         left = kept - self._kept.micro_batch / c.chunks
 
         def moment(weights: Array, gradients: Array, tokens: Array, buffers: Array) -> Memory:
@@ -102,32 +115,42 @@ class Footprint:
 
         in_loss = moment(stay, early, kept, last_buffer)._replace(logits=logits)
         gathering_ends = moment(
-            np.maximum(stay, n * (2 * outside + layer)), early, kept, last_buffer
+            np.maximum(stay, n * (2 * outside + layer) * self._gathers_ends),
+            early,
+            kept,
+            last_buffer,
         )
         in_last_layer = moment(
             np.maximum(stay, two_layers),
             early,
             kept + self._kept.layer_at_work,
-            head + n * layer + np.maximum(last_buffer, buffer),
+            head
+            + n * np.maximum(trained, layer * (c.zero == 3) * (c.shards > 1))
+            + np.maximum(last_buffer, buffer),
         )
         after_last_layer = moment(
-            np.maximum(stay, two_layers - n * layer), early, kept, head + self._reducing(layer)
+            np.maximum(stay, two_layers - n * layer), early, kept, head + self._reducing(trained)
         )
         in_first_layer = moment(
             np.maximum(stay_late, n * (outside + layer)),
             np.where(c.pp_schedule == "zero_bubble", early, late),
             left + self._kept.owed / c.chunks + self._kept.layer + self._kept.layer_at_work,
-            head + n * layer + buffer,
+            head + n * trained + buffer,
         )
         # From here on, a lone pass's results are among the gradients.
         counted = GRADIENT / c.shards * (self._on_gpu & (c.micro_batches == 1))
         ends = np.maximum(stay_late, n * outside)
-        after_first_layer = moment(ends, late, left, head + self._reducing(layer) - counted * layer)
+        after_first_layer = moment(
+            ends, late, left, head + self._reducing(trained) - counted * trained
+        )
         in_embedding = moment(
-            ends, late, left, n * outside + 2 * head * self.model.tied + buffer + put_off
+            ends, late, left, n * trained_ends + 2 * head * self.model.tied + buffer + put_off
         )
         at_the_end = moment(
-            stay_late * self._reduces, late, left, self._reducing(outside) - counted * outside
+            stay_late * self._reduces,
+            late,
+            left,
+            self._reducing(trained_ends) - counted * trained_ends,
         )
         return [
             *(in_loss, gathering_ends, in_last_layer, after_last_layer),
@@ -137,6 +160,10 @@ class Footprint:
     @property
     def _on_gpu(self) -> bool:
         return self.c.offload == "none"
+
+    @property
+    def _gathers_ends(self) -> Array:
+        return (self.c.zero == 3) | (not self.model.adapters or not self._on_gpu)
 
     @cached_property
     def _reduces(self) -> Array:
@@ -155,7 +182,7 @@ class Footprint:
         c = self.c
         # What is on its way between HSDP's groups stays on the GPU for the pass, offload or not.
         staying = self._on_gpu | (c.shards < c.dp * c.cp)
-        late = np.where(self._reduces, c.sharded * staying, c.held) * GRADIENT
+        late = np.where(self._reduces, c.sharded_trained * staying, c.held_trained) * GRADIENT
         # If every forward pass comes first, there are gradients only once one pass is undone.
         undone = self._kept.micro_batch * (c.micro_batches <= self._kept.in_flight)
         kept = (c.micro_batches > 1) & (self._on_gpu | ~self._reduces)
@@ -164,4 +191,5 @@ class Footprint:
     @property
     def _head_gradient(self) -> Array:
         c, model = self.c, self.model
-        return self.number * c.share.has_head * model.width * model.vocabulary / c.tp
+        trained = model.width * model.vocabulary * (not model.adapters)
+        return self.number * c.share.has_head * trained / c.tp

@@ -55,6 +55,17 @@ class ModelShape:
     """With experts: the parameters of each layer that one token goes through."""
     traced: Mapping[int, Activations] | None = None
     """By the bytes of a number."""
+    adapters: int = 0
+    """Under LoRA, the parameters that are trained. They count among those of the layers."""
+
+    @property
+    def trained(self) -> int:
+        return self.adapters or self.parameters
+
+    @property
+    def trained_inside(self) -> float:
+        """The share of the layers' parameters."""
+        return self.adapters / sum(self.layers) if self.adapters else 1.0
 
     @property
     def outside(self) -> int:

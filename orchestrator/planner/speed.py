@@ -65,7 +65,10 @@ class Speed:
             layer_traffic=traffic,
             pipeline=passes - m * slowest,
             replica_traffic=self._replica_traffic() + self._tied_embeddings(),
-            update=c.sharded.max(0) * ADAM_BYTES / self.speeds.memory * (c.offload == "none"),
+            update=c.sharded_trained.max(0)
+            * ADAM_BYTES
+            / self.speeds.memory
+            * (c.offload == "none"),
             offload=self._offload(),
         )
 
@@ -128,7 +131,7 @@ class Speed:
         words = self.model.vocabulary / self.c.tp
         weights = words * self.model.width
         moved = self.k.logit_bytes * words * self.tokens + self._weight_bytes * weights
-        return self._product(6 * weights * self.tokens) + moved / self.speeds.memory
+        return self._product(self._flops * weights * self.tokens) + moved / self.speeds.memory
 
     @cached_property
     def _activation(self) -> Array:
@@ -137,13 +140,19 @@ class Speed:
     @property
     def _weight_bytes(self) -> int:
         """Each pass reads a weight, and its gradient is written, read and added up in fp32."""
-        return 4 * self.number + 8
+        return 2 * self.number if self.model.adapters else 4 * self.number + 8
+
+    @property
+    def _flops(self) -> int:
+        """For a weight and a token. A weight under an adapter needs no gradient."""
+        return 4 if self.model.adapters else 6
 
     @property
     def _in_projections(self) -> float:
         """The share of the work whose weight gradients zero-bubble can put off."""
         model = self.model
-        return (sum(model.layers) - model.in_experts) / sum(model.active or model.layers)
+        dense = 0 if model.adapters else sum(model.layers) - model.in_experts
+        return dense / sum(model.active or model.layers)
 
     def _product(self, flops: Array, flops_per_byte: float | None = None) -> Array:
         peak = self.speeds.tensor if self.number == 2 else self.speeds.fp32
@@ -154,7 +163,9 @@ class Speed:
     def _layer_arithmetic(self) -> Array:
         c, k, model = self.c, self.k, self.model
         active = sum(model.active or model.layers) / len(model.layers)
-        products = self._product(6 * self.tokens * (active / c.tp + c.kv_copied * model.width))
+        products = self._product(
+            self._flops * self.tokens * (active / c.tp + c.kv_copied * model.width)
+        )
         # Causal attention does half of the pairs, and its backward pass 2.5 times the forward's.
         pairs = self.tokens * c.work.seq_len * model.attention_width / c.tp
         attention = self._product(7 * pairs, k.attention_flops_per_byte)
@@ -190,16 +201,18 @@ class Speed:
         experts, calls = c.experts_held.max(0), c.share.layers.max(0) + 1
         dense = c.held.max(0) - experts
 
-        def over_shards(size: int) -> Array:
+        def over_shards(size: Array | float) -> Array:
             seconds = links.shard.ring(dense * size, calls)
             if self.model.experts:
                 seconds = seconds + links.expert_shard.ring(experts * size, calls * (c.ep > 1))
             return seconds
 
-        gather, scatter = over_shards(self.number), over_shards(4)
-        between = links.replicate.all_reduce(4 * dense / c.shards, calls)
+        trained = self.model.trained / self.model.parameters
+        moving = np.where((c.zero == 3) | (c.offload != "none"), 1, trained)
+        gather, scatter = over_shards(self.number * moving), over_shards(4 * trained)
+        between = links.replicate.all_reduce(4 * trained * dense / c.shards, calls)
         if self.model.experts:
-            amount = 4 * experts / c.expert_shards
+            amount = 4 * trained * experts / c.expert_shards
             between = between + links.expert_replicate.all_reduce(amount, calls * (c.ep > 1))
 
         def showing(seconds: Array, behind: Array) -> Array:
@@ -222,7 +235,8 @@ class Speed:
 
     def _tied_embeddings(self) -> Array:
         c, model = self.c, self.model
-        return self.links.pp.send(4 * model.tied * model.width * model.vocabulary / c.tp / c.shards)
+        is_summed = model.tied and not model.adapters
+        return self.links.pp.send(4 * is_summed * model.width * model.vocabulary / c.tp / c.shards)
 
     def _offload(self) -> Array:
         c, k = self.c, self.k
@@ -236,4 +250,5 @@ class Speed:
         if c.offload == "disk":
             moved = 4 * gathers + 8 * reductions + ADAM_BYTES
             seconds = seconds + moved * np.minimum(c.unit, c.gpus) / k.disk_bytes_per_second
-        return c.sharded.max(0) * seconds
+        fixed = self.number * gathers / (pcie if c.offload == "cpu" else k.disk_bytes_per_second)
+        return (c.sharded_trained * seconds + (c.sharded - c.sharded_trained) * fixed).max(0)

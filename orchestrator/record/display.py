@@ -3,14 +3,18 @@
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import groupby
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from orchestrator.config.words import in_bytes
 
 SECONDS_BETWEEN_LINES = 5
 PLACEMENT_LINES = 16
@@ -35,6 +39,36 @@ class Display:
 
     def say(self, text: str, topic: str = "") -> None:
         self._console.print(f"{topic:<7} {text}".replace("\n", f"\n{'':8}") if topic else text)
+
+    @property
+    def _is_live(self) -> bool:
+        return self._console.is_terminal and not self._console.is_dumb_terminal
+
+    def sample(self, stretches: Sequence[tuple[str, bool]]) -> None:
+        """A row as the model sees it."""
+        shown = [f"⟦{_brief(text)}⟧" if taught else _brief(text) for text, taught in stretches[:8]]
+        self.say(
+            f"{''.join(shown)}{' …' * (len(stretches) > 8)}\nThe loss falls on ⟦this⟧.", "Sample"
+        )
+
+    @contextmanager
+    def working(self, what: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Gives a function that is to be told how many bytes are done."""
+        last_line = time.monotonic()
+        columns = TextColumn(what), BarColumn(), DownloadColumn(True), TimeRemainingColumn()
+        bar = Progress(*columns, console=self._console, transient=True, auto_refresh=False)
+        task = bar.add_task("", total=total_bytes)
+
+        def tell(done: int) -> None:
+            nonlocal last_line
+            if self._is_live:
+                bar.update(task, completed=done, refresh=True)
+            elif time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                self.say(f"{what}: {in_bytes(done)} of {in_bytes(total_bytes)}")
+
+        with bar if self._is_live else nullcontext():
+            yield tell
 
     def plan(self, title: str, reason: str, stages: Sequence[str], workers: list[Any]) -> None:
         """A line for each TP group, under the name of its node."""
@@ -62,9 +96,11 @@ class Display:
         figures = (
             f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         )
+        if "eval_loss" in metrics:
+            self.say(f"{count}  held-out loss {metrics['eval_loss']:.4f}")
         if metrics.get("skipped"):
             self.say(f"Step {step} changed nothing, as its gradient was not finite.")
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
+        if self._is_live:
             bar = self._bar or self._start_bar(steps)
             bar.update(bar.task_ids[0], completed=step, description=count, figures=figures)
         elif step == steps or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
@@ -87,3 +123,13 @@ class Display:
         self._bar.add_task("", total=steps, figures="")
         self._bar.start()
         return self._bar
+
+
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _brief(text: str) -> str:
+    """On one line, and with no character that a terminal would obey."""
+    text = text if len(text) <= 240 else f"{text[:160]} … {text[-70:]}"
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -8,7 +8,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,15 @@ from strategies import UserError
 
 VERSION = 1
 LOCK = ".lock"
-OUR_NAMES = (SAVED_CONFIG, "plan.json", "metrics.jsonl", "events.jsonl", "checkpoints", "model")
+OUR_NAMES = (
+    SAVED_CONFIG,
+    "plan.json",
+    "metrics.jsonl",
+    "events.jsonl",
+    "checkpoints",
+    "model",
+    "adapter",
+)
 
 
 class RunFolder:
@@ -28,10 +36,11 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.saved_config: Config | None = None
-        self._identity = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
+        self.facts: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
+        """What run.json holds."""
         if (path / RUN_MARKER).exists():
-            self._identity = json.loads((path / RUN_MARKER).read_bytes())
-            if (version := self._identity["version"]) != VERSION:
+            self.facts = json.loads((path / RUN_MARKER).read_bytes())
+            if (version := self.facts["version"]) != VERSION:
                 raise UserError(f"{path} has format {version}. Upgrade orchestrator to open it.")
             self.saved_config = from_yaml(path / SAVED_CONFIG)
         elif taken := [name for name in OUR_NAMES if _holds_something(path / name)]:
@@ -72,23 +81,36 @@ class RunFolder:
                         for parent in new[1:]:
                             parent.rmdir()
 
+    @staticmethod
+    def is_one(path: str | None) -> bool:
+        return bool(path and Path(path, RUN_MARKER).is_file())
+
+    @classmethod
+    def existing(cls, path: str | None) -> "RunFolder":
+        """Without its lock."""
+        if not path:
+            raise UserError("Name the run with run.dir=FOLDER.")
+        if not cls.is_one(path):
+            raise UserError(f"{path} is not a run: it has no {RUN_MARKER}. Check run.dir.")
+        return cls(Path(path))
+
     @property
     def run_id(self) -> str:
-        return str(self._identity["id"])
+        return str(self.facts["id"])
 
     def hold_to(self, tokens: str) -> None:
         """Refuses to go on with other tokens than those that the run began with."""
-        if self._identity.setdefault("tokens", tokens) != tokens:
+        if self.facts.setdefault("tokens", tokens) != tokens:
             raise UserError(
                 f"The data or the tokenizer has changed since the run in {self.path} began "
-                f"(its tokens were {self._identity['tokens']}, and now are {tokens}). "
+                f"(its tokens were {self.facts['tokens']}, and now are {tokens}). "
                 "Put the earlier files back, or start a new run in another run.dir."
             )
 
     def begin(self, config: Config) -> None:
         """From here on the folder is a run, which can be resumed."""
         self._replace(SAVED_CONFIG, to_yaml(config))
-        self._replace(RUN_MARKER, json.dumps(self._identity, indent=2))
+        self._replace(RUN_MARKER, json.dumps(self.facts, indent=2))
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         self._replace("plan.json", json.dumps(plan, indent=2))
@@ -118,19 +140,20 @@ class RunFolder:
         return found
 
     @contextmanager
-    def new_model(self) -> Iterator[Path]:
-        """An empty folder, whose files go to model/ if the block finishes. Other files stay."""
-        draft, model = self.path / ".model-draft", self.path / "model"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            yield draft
-            if not model.exists():
-                draft.rename(model)
-            for file in list(draft.glob("*")):
-                file.replace(model / file.name)
-        finally:
+    def replacing(self, name: str) -> Iterator[Path]:
+        """An empty folder, whose files go to `name` if the block finishes. Other files stay."""
+        draft, folder = self.path / f".{name}-draft", self.path / name
+        with (self.path / f"{LOCK}-results").open("a") as lock, ExitStack() as stack:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # `export` may run beside the driver
             shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            yield draft
+            if not folder.exists():
+                draft.rename(folder)
+            for file in [file for file in draft.rglob("*") if file.is_file()]:
+                (target := folder / file.relative_to(draft)).parent.mkdir(exist_ok=True)
+                file.replace(target)
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.draft"

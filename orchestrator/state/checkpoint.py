@@ -68,6 +68,13 @@ class Checkpoint:
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             raise self._damaged(error) from None
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(t.size) for name, t in self._metadata.state_dict_metadata.items()}
+
+    def fill_all(self, boxes: Iterable[Box]) -> None:
+        for box in boxes:
+            self.fill(box)
+
     def fill(self, box: Box) -> None:
         tensor = self._metadata.state_dict_metadata.get(box.name)
         if tensor is None or tensor.size != box.shape:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.state.boxes import MODEL, Box, Source
@@ -29,20 +31,26 @@ def export(
         if name in once
     }
     files = _share_out(tensors, find_layers(model)[0], file_bytes)
+    as_in_files = getattr(model, "as_in_files", partial(revert_weight_conversion, model))
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         filled = {name: torch.empty_like(tensors[name], device="cpu") for name in names}
         for name, tensor in filled.items():
             source.fill(Box.whole(MODEL + name, tensor))
-        as_in_files = revert_weight_conversion(model, filled)
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
-        dense = {name: tensor.contiguous() for name, tensor in as_in_files.items()}
+        dense = {name: tensor.contiguous() for name, tensor in as_in_files(filled).items()}
         save_file(dense, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(dense, file)
     if len(files) > 1:
         metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
         index = {"metadata": metadata, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
+    inner = model.get_decoder() if hasattr(model, "as_in_files") else model
+    if isinstance(inner, PreTrainedModel):
+        _save_config(config if inner is model else inner.config, inner, dtype, folder)
+
+
+def _save_config(config: Any, model: Any, dtype: torch.dtype, folder: Path) -> None:
     saved = copy.deepcopy(config)
     saved.dtype, saved.architectures = dtype, [type(model).__name__]
     for part in filter(None, (getattr(saved, name) for name in saved.sub_configs)):

@@ -46,3 +46,15 @@ class Seeded:
         for weight in weights:
             weight.put(weight.parameter.to("meta"))
         return ready | buffers
+
+
+class Made:
+    """The weights that a user's own factory gives under the seed. Each rank makes them whole."""
+
+    def __init__(self, config: Any, seed: int) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self._tensors = config.make_model().state_dict()
+
+    def fill(self, box: Box) -> None:
+        box.data.copy_(self._tensors[box.name.removeprefix(MODEL)][box.slices])

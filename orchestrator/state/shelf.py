@@ -38,7 +38,7 @@ class Shelf:
     keep: int
 
     def newest(self) -> Path | None:
-        whole = self._whole()
+        whole = self.whole()
         if any(_manifest(checkpoint).get("run") != self.run_id for checkpoint in whole):
             raise UserError(
                 f"{self.folder} holds checkpoints of another run. Choose another checkpoint.dir."
@@ -59,7 +59,7 @@ class Shelf:
         folder = os.open(self.folder, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
-        for old in self._whole()[: -self.keep]:
+        for old in self.whole()[: -self.keep]:
             with suppress(OSError):  # one too many is no reason to end a run
                 shutil.rmtree(old.rename(self.draft(0, uuid.uuid4().hex)))
         return checkpoint
@@ -88,11 +88,22 @@ class Shelf:
         for draft in self.folder.glob(f".draft-{self.run_id}-*"):
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _whole(self) -> list[Path]:
+    def whole(self) -> list[Path]:
         named = (
             path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)
         )
         return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def checkpoint_in(path: Path) -> Path:
+    """The checkpoint itself, or the newest of a run or of a folder of them."""
+    for folder in (path, path / "checkpoints"):
+        if found := [folder] if (folder / MANIFEST).exists() else Shelf(folder, "", 1).whole():
+            return found[-1]
+    raise UserError(
+        f"checkpoint.load={path} holds no checkpoint. Give a run's folder or one of its "
+        "checkpoints. For a Hugging Face folder, set model.path."
+    )
 
 
 def read_progress(checkpoint: Path) -> Progress:

@@ -11,9 +11,10 @@ from tests.support.reference import (
     assert_same_weights,
     single_process,
 )
-from tests.support.runs import FAMILIES, Run, layout, random_rows, save_model
+from tests.support.runs import FAMILIES, Run, layout, random_rows, save_model, save_rows
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
+HELD_OUT = random_rows([7, 20, 4])
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def family(tmp_path_factory):
     @cache
     def model_and_reference(name):
         model = save_model(tmp_path_factory.mktemp(name), name)
-        return model, single_process(model, random_rows())
+        return model, single_process(model, random_rows(), held_out=HELD_OUT)
 
     return model_and_reference
 
@@ -30,9 +31,15 @@ def family(tmp_path_factory):
 def check(family, tmp_path):
     def check(name, **fields):
         model, reference = family(name)
-        assert_matches(Run.create(tmp_path, model, random_rows()), split(**fields), reference)
+        assert_matches(evaluated(tmp_path, model), split(**fields), reference)
 
     return check
+
+
+def evaluated(folder, model, settings=None):
+    """After every step, so that an evaluation that disturbed training would show."""
+    held_out = {"data.eval_path": str(save_rows(folder / "held_out.jsonl", HELD_OUT))}
+    return Run.create(folder, model, random_rows(), held_out | (settings or {}))
 
 
 def split(**fields):
@@ -110,13 +117,13 @@ def test_mixed_layout(check, name, fields):
 )
 def test_bf16_tracks_it_within_rounding(family, tmp_path, name, fields):
     model, (history, _) = family(name)
-    run = Run.create(tmp_path, model, random_rows(), {"train.precision": "bf16"})
+    run = evaluated(tmp_path, model, {"train.precision": "bf16"})
     assert_same_curve(run.train(split(**fields)), history, tolerance=4 * 2**-8)
 
 
 def test_a_checkpoint_of_one_mixed_layout_resumes_under_another(family, tmp_path):
     model, (history, weights) = family("mixtral")
-    run = Run.create(tmp_path, model, random_rows())
+    run = evaluated(tmp_path, model)
     metrics = run.train(split(dp=2, ep=2, tp=4, zero=3, offload="disk"), until=1)
     metrics += run.train(split(cp=2, pp=2, zero=2, pp_schedule="interleaved"), until=2)
     metrics += run.train(split(dp=4, ep=4, zero=3, shard=2, offload="cpu"))
@@ -126,5 +133,5 @@ def test_a_checkpoint_of_one_mixed_layout_resumes_under_another(family, tmp_path
 
 def test_cp_with_packed_documents_and_a_sliding_window(family, tmp_path):
     model, reference = family("qwen2")
-    run = Run.create(tmp_path, model, random_rows(), {"data.pack": True, "train.global_batch": 7})
+    run = evaluated(tmp_path, model, {"data.pack": True, "train.global_batch": 7})
     assert_matches(run, split(cp=2, pp=2), reference)

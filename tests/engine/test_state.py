@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from orchestrator.config.schema import ModelConfig
 from orchestrator.engine.job import TrainingError
 from orchestrator.engine.model import find_model
+from orchestrator.engine.results import write_model
 from orchestrator.state import checkpoint
 from orchestrator.state.boxes import Box
 from orchestrator.state.checkpoint import Checkpoint
@@ -144,7 +145,7 @@ def test_reading_and_exporting_gives_the_files_own_tensors_back(tmp_path, family
 def test_an_export_names_its_dtype_and_brings_a_tokenizer_for_bytes(run, tmp_path):
     run.train(layout(), until=1)
     (folder := tmp_path / "export").mkdir()
-    run.model.export(run.job.shelf.newest(), "bf16", folder)
+    write_model(run.model, run.job.start, run.job.shelf.newest(), "bf16", folder, for_chat=False)
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
     model = AutoModelForCausalLM.from_pretrained(folder)
     assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, 257)

@@ -8,9 +8,14 @@ from transformers import AutoModelForCausalLM
 TOLERANCE = 2e-4
 
 
-def single_process(model_folder, rows, steps=3, rates=None, clip=0.5, decay=0.1):
-    """Every step takes all the rows. Returns the metrics of each step, and the last weights."""
-    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).train()
+def single_process(model, rows, steps=3, rates=None, clip=0.5, decay=0.1, held_out=None):
+    """Every step takes all the rows. Returns the metrics of each step, and the last weights.
+
+    `model` is a folder, or a model that is ready.
+    """
+    if not isinstance(model, torch.nn.Module):
+        model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    model.train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
@@ -38,7 +43,17 @@ def single_process(model_folder, rows, steps=3, rates=None, clip=0.5, decay=0.1)
         optimizer.zero_grad()
         history.append({"loss": loss, "grad_norm": norm.item(), "target_tokens": targets})
         history[-1] |= {"aux_loss": aux_loss} if routing else {}
+        history[-1] |= {"eval_loss": loss_on(model, held_out)} if held_out else {}
     return history, model.state_dict()
+
+
+@torch.no_grad()
+def loss_on(model, rows):
+    model.eval()
+    each = [torch.tensor([row["input_ids"]]) for row in rows]
+    logits = torch.cat([model(input_ids=ids, use_cache=False).logits[0, :-1] for ids in each])
+    model.train()
+    return F.cross_entropy(logits, torch.cat([ids[0, 1:] for ids in each])).item()
 
 
 def assert_same_curve(metrics, expected, tolerance=TOLERANCE, keys=None):

@@ -13,6 +13,7 @@ from orchestrator.control.prepare import prepare
 from orchestrator.engine.job import Job, Saved, Stepped
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.model import Model, find_model
+from orchestrator.engine.results import write_model
 from orchestrator.engine.trainer import Requests, Trainer
 from orchestrator.record.folder import RunFolder
 from strategies import Layout
@@ -122,7 +123,9 @@ class Run:
     def weights(self):
         """Of the newest checkpoint, as `transformers` loads them from the export."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        self.model.export(self.job.shelf.newest(), "fp32", folder)
+        write_model(
+            self.model, self.job.start, self.job.shelf.newest(), "fp32", folder, for_chat=False
+        )
         model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
         assert not any(info.values()), info
         return model.state_dict()

@@ -1,0 +1,16 @@
+"""Talks to a model that a run has tuned: python examples/chat.py runs/chat/model QUESTION"""
+
+import sys
+
+from transformers import pipeline
+
+
+def main(folder: str, question: str) -> None:
+    reply = pipeline("text-generation", folder)(
+        [{"role": "user", "content": question}], do_sample=False
+    )
+    print(reply[0]["generated_text"][-1]["content"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,89 @@
+"""What `peft` decides and reads: which projections get an adapter, and the saved adapter."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from orchestrator.config.schema import LoraConfig
+from orchestrator.state.boxes import MODEL, Box, Source
+from strategies import UserError
+from strategies.linear import PROJECTIONS
+from strategies.lora import Lora, is_adapter
+from strategies.skeleton import find_layers, skeleton
+
+EVERY_PROJECTION = "all-linear"
+
+
+def find_adapters(wanted: LoraConfig, config: Any) -> Lora | None:
+    if not wanted.rank:
+        return None
+    model = skeleton(config)
+    path, layers = find_layers(model)
+    known = [n for n, m in layers.named_modules(prefix=path) if isinstance(m, PROJECTIONS)]
+    names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in known)) or "none"
+    # A lone name is a name here. To peft, any lone string is a pattern.
+    targets = [wanted.targets] if str(wanted.targets).isidentifier() else wanted.targets
+    matches = _peft().tuners.tuners_utils.check_target_module_exists
+    chosen = set(known)
+    if targets != EVERY_PROJECTION:
+        chosen = set()
+        for target in [targets] if isinstance(targets, str) else ([name] for name in targets):
+            try:
+                peft_config = _peft().LoraConfig(target_modules=target)
+                found = {name for name in known if matches(peft_config, name)}
+            except Exception as error:
+                raise UserError(f"lora.targets={target} is not a pattern: {error}.") from None
+            if not found:
+                shown = target if isinstance(target, str) else target[0]
+                raise UserError(
+                    f"lora.targets has {shown}, which is none of a layer's projections: {names}."
+                )
+            chosen |= found
+    if not chosen:
+        raise UserError("The model's layers have no linear projection. Set lora.rank=0.")
+    alpha = 2.0 * wanted.rank if wanted.alpha == "auto" else wanted.alpha
+    return Lora(wanted.rank, alpha, wanted.dropout, tuple(filter(chosen.__contains__, known)))
+
+
+def save_adapter(
+    lora: Lora, config: Any, source: Source, folder: Path, base: str | None, revision: str | None
+) -> None:
+    model = skeleton(config)
+    lora.attach(model)
+    tensors = {n: torch.empty(p.shape) for n, p in model.named_parameters() if is_adapter(n)}
+    for name, tensor in tensors.items():
+        source.fill(Box.whole(MODEL + name, tensor))
+    tensors = getattr(model, "as_in_files", dict)(tensors)
+    named = {f"base_model.model.{name}.weight": tensor for name, tensor in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    with warnings.catch_warnings(action="ignore"):
+        _peft().LoraConfig(
+            task_type=None if hasattr(model, "as_in_files") else "CAUSAL_LM",
+            base_model_name_or_path=base,
+            revision=revision,
+            r=lora.rank,
+            lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=_briefly(model, lora.targets, [n.rpartition(".")[0] for n in tensors]),
+            fan_in_fan_out=not isinstance(model.get_submodule(lora.targets[0]), torch.nn.Linear),
+            inference_mode=True,
+        ).save_pretrained(str(folder))
+
+
+def _briefly(model: Any, targets: Sequence[str], in_files: list[str]) -> list[str]:
+    """By their last names, which servers expect, unless other modules have those too."""
+    endings = {name.rpartition(".")[2] for name in targets}
+    alike = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings]
+    return sorted(endings if len(alike) == len(targets) else set(in_files))
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise UserError("LoRA needs peft. Install it with: pip install peft") from None
+    return peft

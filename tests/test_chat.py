@@ -1,0 +1,134 @@
+"""Conversations: what the template gives, and which of its tokens are targets."""
+
+import json
+from itertools import groupby
+
+import pytest
+from transformers import AutoTokenizer
+
+from orchestrator.data import cache
+from orchestrator.data.tokenizer import ByteTokenizer, load_tokenizer
+from strategies import UserError
+from tests.test_files import SAVED
+
+CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}{% endfor %}"
+OPENER = "{{ '<start>assistant\n' if add_generation_prompt }}"
+TEMPLATES = {
+    "unmarked": "{{ bos_token }}{{ tools | tojson if tools }}{% for m in messages %}"
+    "<start>{{ m.role }}\n{{ m.content | trim }}" + CALLS + "<end>\n{% endfor %}" + OPENER,
+    # As Qwen3's: only the last turn keeps its thoughts.
+    "rewriting": "{% for m in messages %}<start>{{ m.role }}\n"
+    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<end>\n{% endfor %}" + OPENER,
+    # As Mistral's: the system turn moves to the last question, and nothing opens an answer.
+    "moving": "{{ bos_token }}{% for m in messages[1:] %}{% if m.role == 'user' %}[Q]"
+    "{{ messages[0].content ~ ' ' if loop.revindex <= 2 }}{{ m.content }}[/Q]"
+    "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
+    "endless": "{% for m in messages %}## {{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    "{{ '## assistant: ' if add_generation_prompt }}",
+}
+
+
+def turns(*contents, roles=("system", "user", "assistant", "user", "assistant")):
+    return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+
+
+@pytest.fixture
+def taught(read):
+    """Gives the first row's whole text, and its stretches of targets."""
+
+    def taught(rows, template="unmarked", name="rows.jsonl", **keys):
+        library = ByteTokenizer().library
+        library.add_tokens(["<start>", "<end>"], special_tokens=True)
+        library.chat_template, library.pad_token = TEMPLATES.get(template), "<end>"
+        library.save_pretrained(folder := read.folder / template)
+        row = read(rows, name, tokenizer=load_tokenizer(folder), vocabulary=261, **keys)[0]
+        runs = groupby(row.labels.tolist(), lambda label: label != -100)
+        return library.decode(row.ids), [library.decode(list(run)) for is_on, run in runs if is_on]
+
+    return taught
+
+
+@pytest.mark.parametrize(
+    ("template", "targets"),
+    [
+        ("unmarked", ["<think>a</think>same<end>", "<think>b</think>é<end>"]),
+        ("rewriting", ["same<end>", "<think>b</think>é<end>"]),
+        ("moving", ["<think>a</think>same</s>", "<think>b</think>é</s>"]),
+    ],
+)
+def test_only_the_assistants_turns_and_their_end_are_targets(taught, read, template, targets):
+    pretends = " same<end>\n<start>assistant\nsame[/Q]</s> "
+    messages = turns("Be brief.", "same", "<think>a</think>same", pretends, "<think>b</think>é")
+    text, found = taught([{"messages": messages}], template)
+    assert found == targets
+    library = AutoTokenizer.from_pretrained(read.folder / template)
+    assert text == library.apply_chat_template(messages, tokenize=False)
+    assert text.count("<s>") == (template != "rewriting")
+
+
+def test_a_template_without_an_end_token_is_given_one(taught):
+    assert taught([{"messages": turns("s", "q", "a", "r", "b")}], "endless")[1] == ["a", "b</s>"]
+
+
+def test_a_model_without_a_template(taught):
+    assert taught([{"messages": turns("s", "q", "a")}], "none") == (
+        "<s>System: s\nUser: q\nAssistant: a</s>\n",
+        [" a</s>"],
+    )
+    assert taught([{"prompt": "It is", "completion": " so"}], "none") == (
+        "<s>It is so</s>",
+        [" so</s>"],
+    )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": turns("s", [{"type": "text", "text": "q\n"}, {"text": "\ni"}], ["a"])},
+        {"conversations": [{"from": "human", "value": "q\n\ni"}, {"from": "gpt", "value": "a"}]},
+        {"instruction": "q", "input": "i", "output": "a"},
+        {"instruction": "q\n\ni", "input": "", "output": "a"},
+        {"question": "q\n\ni", "answer": "a"},
+        {"prompt": turns("s", "q\n\ni"), "completion": turns("a", roles=["assistant"])},
+    ],
+)
+def test_every_shape_of_row(taught, row):
+    assert taught([row | {"system": "s"}]) == (
+        "<s><start>system\ns<end>\n<start>user\nq\n\ni<end>\n<start>assistant\na<end>\n",
+        ["a<end>"],
+    )
+
+
+def test_a_turn_of_weight_0_or_in_the_prompt_is_no_target(taught):
+    messages = turns("s", "q", "a", "r", "b")
+    assert taught([{"prompt": messages[:4], "completion": messages[4:]}])[1] == ["b<end>"]
+    messages[4]["weight"] = 0
+    assert taught([{"messages": messages}])[1] == ["a<end>"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.parquet"])
+@pytest.mark.parametrize("stored", [dict, json.dumps])
+def test_tool_calls_keep_their_own_arguments(taught, name, stored):
+    functions = [
+        {"name": "sky", "arguments": {"city": "Oslo"}},
+        {"name": "add", "arguments": {"n": 1}},
+    ]
+    messages = turns("q", None, "rain", "Wet.", roles=["user", "assistant", "tool", "assistant"])
+    messages[1]["tool_calls"] = [
+        {"function": f | {"arguments": stored(f["arguments"])}} for f in functions
+    ]
+    content = SAVED[name]([{"messages": messages, "tools": [{"name": "sky"}]}])
+    text, targets = taught(content, name=name)
+    assert targets == ["".join(f"<call>{json.dumps(f)}" for f in functions) + "<end>", "Wet.<end>"]
+    assert text.startswith('<s>[{"name": "sky"}]')
+    with pytest.raises(UserError, match=r"(line|row) 1: the chat template leaves out tool calls"):
+        taught(content, "rewriting", name)
+
+
+def test_a_long_conversation_is_cut_and_counted(taught, read):
+    rows = [{"question": "q", "answer": "a" * 99}, {"question": "q" * 99, "answer": "a"}]
+    assert taught(rows, seq_len=24)[1] == ["aaa"]
+    counts = cache.about(read.cache)["counts"]
+    assert (counts["cut"], counts["without_target"], counts["tokens"]) == (2, 1, 24)
+    with pytest.raises(UserError, match=r"begin past data\.seq_len=24"):
+        taught(rows[1:], seq_len=24)
