@@ -7,21 +7,14 @@ nanoGPT's README.
 import argparse
 import json
 import tempfile
+from pathlib import Path
 
 from benchmarks.harness import print_table
 from orchestrator import load_config, train
 
 NANOGPT_LOSS = 1.88
-SIZES = {
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "hidden_size": 128,
-    "intermediate_size": 344,
-    "tie_word_embeddings": "true",
-}
 SETTINGS = [
-    *(f"model.architecture.{name}={size}" for name, size in SIZES.items()),
+    *("model=tiny", "model.architecture.initializer_range=0.02"),  # nanoGPT's sizes, as a Llama
     *("data.seq_len=64", "data.eval_fraction=0.1", "train.global_batch=12", "train.steps=2000"),
     *("optim.lr=1e-3", "optim.min_lr=1e-4", "optim.warmup_steps=100", "optim.betas=[0.9,0.99]"),
     *("train.eval_every_steps=500", "strategy=ddp", "cluster.nodes=1", "cluster.gpus_per_node=2"),
@@ -35,9 +28,12 @@ def main() -> None:
         train(
             load_config([*SETTINGS, f"data.path={parser.parse_args().text}", f"run.dir={folder}"])
         )
-        with open(f"{folder}/metrics.jsonl") as file:  # noqa: PTH123
-            loss = json.loads(file.readlines()[-1])["eval_loss"]
-    print_table(["Held-out loss", "nanoGPT's"], [[f"{loss:.3f}", f"{NANOGPT_LOSS}"]])
+        loss = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
+    print_table(
+        "Tiny Shakespeare, in nats a character",
+        ["Held-out loss", "nanoGPT's"],
+        [[f"{loss:.3f}", f"{NANOGPT_LOSS}"]],
+    )
 
 
 if __name__ == "__main__":

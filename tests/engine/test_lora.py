@@ -78,7 +78,7 @@ def test_in_bf16_it_resumes_under_another_layout_and_keeps_no_frozen_weight(tmp_
 def test_the_planner_knows_its_memory(tmp_path):
     model = save_model(tmp_path / "m", hidden_size=256, intermediate_size=768)
     settings = {"train.global_batch": 2, "cluster.gpu_memory_gib": 1, "train.precision": "bf16"}
-    run = Run.create(tmp_path, model, random_rows([24] * 2), settings | LORA)
+    run = Run.create(tmp_path, model, random_rows([4] * 2), settings | LORA | {"data.seq_len": 4})
     whole, sharded = peaks(run, layout(micro_batch=1), layout(dp=2, zero=3, micro_batch=1))
     assert whole * 2**30 < 1.3 * 2 * 4.0e6 and sharded < whole  # 4.0M parameters of 2 bytes
 
