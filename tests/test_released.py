@@ -1,0 +1,30 @@
+"""A run folder as the first release wrote it, stopped at step 2 of 4. It is never made again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from orchestrator import export, load_config
+from orchestrator.control.prepare import prepare
+from orchestrator.engine.model import find_model
+from orchestrator.record.folder import RunFolder
+from tests.support.runs import Run, layout
+
+AS_IT_WENT_ON = [5.55265139066256, 5.56737208366394]
+
+
+@pytest.mark.parametrize("keeps_its_tokens", [True, False])
+def test_it_is_exported_and_resumes_with_the_same_curve(tmp_path, keeps_its_tokens):
+    shutil.copytree(Path(__file__).with_name("released") / "first", tmp_path, dirs_exist_ok=True)
+    folder = tmp_path / "run"
+    for file in (folder / "config.yaml", folder / "events.jsonl"):
+        file.write_text(file.read_text().replace("/moved", str(tmp_path)))
+    if not keeps_its_tokens:
+        shutil.rmtree(folder / "tokens")
+    config = load_config([f"run.dir={folder}"])
+    assert AutoModelForCausalLM.from_pretrained(export(config)).config.hidden_size == 8
+    model = find_model(config.model)
+    run = Run(prepare(config, model, RunFolder(folder)), model, folder)
+    assert [line["loss"] for line in run.train(layout(1))] == pytest.approx(AS_IT_WENT_ON, abs=1e-5)
