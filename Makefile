@@ -8,7 +8,8 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-compile --editable '.[dev]'
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib  # pip would use one core
 	touch $@
 
 run: setup

@@ -29,6 +29,7 @@ __all__ = [
     "load_config",
     "plan",
     "prepare",
+    "report",
     "train",
 ]
 
@@ -84,3 +85,11 @@ def export(config: Config, *, quiet: bool = False) -> Path:
     from orchestrator.record.display import Display
 
     return offline.export(config, Display(quiet=quiet))
+
+
+def report(config: Config, *, quiet: bool = False) -> Path:
+    """Writes the run's report.html, and returns it. Raises `UserError`."""
+    from orchestrator.control import offline
+    from orchestrator.record.display import Display
+
+    return offline.report(config, Display(quiet=quiet))

@@ -116,9 +116,12 @@ class Reference:
         torch.default_generator.manual_seed(0)
         self.config = config
         self.model = build(config).eval()
+        keeps_frozen = getattr(self.model, "keeps_frozen", False)
         with torch.no_grad():
             for p in self.model.parameters():  # so that no norm is all ones, and no bias zero
-                p.requires_grad_().add_(torch.randn_like(p) * 0.05)
+                p.requires_grad_(p.requires_grad or not keeps_frozen).add_(
+                    torch.randn_like(p) * 0.05
+                )
         words = min(shrink.VOCABULARY, getattr(config, "vocab_size", None) or math.inf)
         self.documents = [torch.randint(3, int(words) - 1, (n,)) for n in LENGTHS]
         self._differentiate(balanced=False)

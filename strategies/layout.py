@@ -74,6 +74,12 @@ class Layout:
         pp, dp = divmod(rank, self.dp)
         return Position(pp, dp, cp, tp)
 
+    def describe(self, rank: int) -> str:
+        at = self.position(rank)
+        return f"rank {rank}: replica {at.dp}, stage {at.pp}, TP {at.tp}" + f", CP {at.cp}" * (
+            self.cp > 1
+        )
+
     def layers_of(self, stage: int) -> range:
         first = sum(self.stages[:stage])
         return range(first, first + self.stages[stage])

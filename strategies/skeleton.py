@@ -50,7 +50,8 @@ def skeleton(config: Any) -> Any:
         model = build(copy.deepcopy(config))
     if getattr(model.config, "output_router_logits", False):
         model.config.output_router_logits = False  # `balance` takes that loss, for each sequence
-    for parameter in model.parameters():  # as `from_pretrained` leaves them
+    keeps_frozen = getattr(model, "keeps_frozen", False)
+    for parameter in () if keeps_frozen else model.parameters():  # as `from_pretrained` leaves them
         parameter.requires_grad = parameter.is_floating_point()
     return model.train()
 

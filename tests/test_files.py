@@ -129,6 +129,18 @@ def test_one_huge_row_is_read_and_one_past_the_limit_is_refused(read, monkeypatc
         read(content, name)
 
 
+def test_no_column_that_matters_is_lost(read):
+    row = {"context": "c", "question": "q", "answer": "a", "history": [["h", "i"]]}
+    assert texts_of(read([row])) == ["h\n\ni\n\nc\n\nq\na"]
+    assert ids_of(read([{"input_ids": [7, 8, 0], "attention_mask": [1, 1, 0]}])) == [[7, 8]]
+    chats = [{"chat": row["messages"]} for row in SHAPES["chat"]]
+    wanted = ids_of(read(SHAPES["chat"]))
+    assert ids_of(read(table(chats), "a.csv", text_field="chat")) == wanted
+    assert texts_of(read('{"text": "a",\n "id": 1}')) == ["a"]
+    with pytest.raises(UserError, match=r"in both data\.path and data\.eval_path"):
+        read.at(str(read.folder), eval_path=str(read.folder / "a.csv"))
+
+
 def test_the_named_column_comes_first(read):
     rows = [{"text": "t", "Body": "b", "question": "q", "answer": "a"}]
     found = [texts_of(read(rows, text_field=name)) for name in ("text", "Body", "question")]
@@ -147,6 +159,8 @@ def test_the_named_column_comes_first(read):
         ('{"body": "a", "id": 1}', "a.jsonl", "line 1 .* It has: body, id. Set data.text_field"),
         ("body;id\na;1", "a.csv", "It has: body, id. Set data.text_field"),
         (SAVED["a.parquet"]([{"body": "a"}]), "a.parquet", "It has: body. Set data.text_field"),
+        ("id,type,body\n1,image,a\n2,text,b", "a.csv", "It has: id, type, body"),
+        ('id\ttext\n1\t"a\n2\tb\n3\t5"', "a.tsv", "line 2 opens a quote"),
         ("id,text\n1,a\n2,b, c", "a.csv", "line 3 has 3 cells, and the header 2"),
         ('id,text\n1,a\n2,"b\n3,c', "a.csv", "line 3 is not valid"),
         ('{"text": {"a": 1}}', "a.jsonl", "line 1: text must be a string"),

@@ -42,10 +42,16 @@ def export(config: Config, _as_json: bool) -> int:
     return 0
 
 
+def report(config: Config, _as_json: bool) -> int:
+    orchestrator.report(config)
+    return 0
+
+
 COMMANDS: dict[str, Callable[[Config, bool], int]] = {
     "train": train,
     "plan": plan,
     "autotune": autotune,
     "prepare": prepare,
     "export": export,
+    "report": report,
 }

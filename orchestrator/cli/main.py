@@ -3,13 +3,14 @@
 import argparse
 import signal
 import sys
-from pathlib import Path
 
 from orchestrator import Config, RunFailed, UserError, load_config
 from orchestrator.cli.commands import COMMANDS
-from orchestrator.config.compose import options, sweep
+from orchestrator.config import job
+from orchestrator.config.compose import compose_config, options, sweep
 from orchestrator.config.values import KEYS, show, to_yaml
 
+NAMES = (*COMMANDS, "submit")
 ABOUT = """\
 Trains a Hugging Face language model on a Ray cluster.
 
@@ -19,19 +20,26 @@ Trains a Hugging Face language model on a Ray cluster.
   python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
   python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts
   python -m orchestrator prepare model.path=ID data.path=FILE  only tokenises
-  python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint"""
+  python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint
+  python -m orchestrator report run.dir=FOLDER                 writes its report.html
+  python -m orchestrator submit submit.address=URL ...         trains as a Ray job"""
 
 
 def main(arguments: list[str]) -> int:
     """0: done. 2: the request is wrong. 1: the run failed. 128 + N: stopped by signal N."""
     args = _parser().parse_intermixed_args(arguments)
-    named = bool(args.overrides) and args.overrides[0] in COMMANDS
+    named = bool(args.overrides) and args.overrides[0] in NAMES
     command, *overrides = args.overrides if named else ["train", *args.overrides]
     try:
         if args.json and command not in ("plan", "autotune"):
             raise UserError("--json is for plan and autotune. A run writes metrics.jsonl.")
+        if command == "submit" and not args.cfg:
+            return _submit(overrides, args)
         runs = sweep(overrides) if args.multirun else [overrides]
         configs = _load_all(runs, args.config_dir, args.config_name)
+        if command == "train" and (folder := job.run_folder()) and not configs[0].run.dir:
+            runs = [[*run, f"run.dir={folder}"] for run in runs]
+            configs = _load_all(runs, args.config_dir, args.config_name)
         if args.cfg:
             print("---\n".join(map(to_yaml, configs)), end="")
             return 0
@@ -48,6 +56,15 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def _submit(overrides: list[str], args: argparse.Namespace) -> int:
+    if args.multirun:
+        raise UserError("submit sends one run. Call it once for each, with submit.wait=false.")
+    config = compose_config(overrides, args.config_dir, args.config_name, resuming=False)
+    from orchestrator.control.submit import submit
+
+    return submit(config, overrides, args.config_dir, args.config_name)
+
+
 def _load_all(runs: list[list[str]], folder: str | None, name: str | None) -> list[Config]:
     """A mistake in any run of a sweep is found before the first one starts."""
     configs = [load_config(run, config_dir=folder, config_name=name) for run in runs]
@@ -57,7 +74,7 @@ def _load_all(runs: list[list[str]], folder: str | None, name: str | None) -> li
     }.items():
         for number, path in enumerate(paths):
             if path and paths.count(path) > 1:  # each run gets a numbered folder of its own
-                runs[number].append(f"{key}={Path(path, str(number))}")
+                runs[number].append(f"{key}={path}/{number}")
                 configs[number] = load_config(runs[number], config_dir=folder, config_name=name)
     return configs
 
@@ -70,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     presets = [f"  {group}=NAME   {', '.join(options(group))}" for group in ("strategy", "model")]
     parser = argparse.ArgumentParser(
         prog="python -m orchestrator",
-        usage=f"%(prog)s [{' | '.join(COMMANDS)}] [key=value ...] [options]",
+        usage=f"%(prog)s [{' | '.join(NAMES)}] [key=value ...] [options]",
         description=ABOUT,
         epilog="\n".join(["presets:", *presets, "", "keys, with their defaults:", *keys]),
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from urllib.parse import urlsplit
@@ -72,19 +72,22 @@ def with_devices(node: Node, devices: Sequence[ray_internals.Gpu], config: Clust
 
 
 @contextmanager
-def connect(config: ClusterConfig) -> Iterator[None]:
+def connect(config: ClusterConfig, say: Callable[[str], None] = lambda _: None) -> Iterator[None]:
     """A connection that the caller already has is used, and left open."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.enter_context(ray_internals.quiet())
-            address = address_of(config) or _start_embedded(config, stack)
+            address = address_of(config) or _start_embedded(config, stack, say)
             stack.callback(ray.shutdown)
             attach(address)
         yield
 
 
-def _start_embedded(config: ClusterConfig, stack: ExitStack) -> str:
-    cluster = stack.enter_context(EmbeddedCluster())
+def _start_embedded(config: ClusterConfig, stack: ExitStack, say: Callable[[str], None]) -> str:
+    cluster = stack.enter_context(EmbeddedCluster(dashboard=config.dashboard))
+    if cluster.dashboard:
+        token = cluster.environment["RAY_AUTH_TOKEN_PATH"]
+        say(f"The dashboard is at {cluster.dashboard}. It asks for the token in {token}")
     devices = iter([] if config.device == "cpu" else ray_internals.local_gpus())
     for node in embedded_nodes(config):
         own = [] if node.virtual else [next(devices).id for _ in range(node.gpus)]

@@ -2,10 +2,12 @@
 
 import pickle
 import time
-from collections import Counter
+import uuid
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import PurePosixPath
 from typing import Any, Self
 
 import ray
@@ -14,8 +16,11 @@ from orchestrator.cluster.actors import START_SECONDS, finished, on_node, why_de
 from orchestrator.cluster.holders import Holders
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Failure
+from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.worker import THREADS, Worker
+from orchestrator.engine.job import Job
 from orchestrator.planner.hardware import Node
+from strategies import Layout
 
 WARM_SECONDS = 600
 
@@ -35,12 +40,16 @@ class Hand:
 
 
 class Crew:
-    def __init__(self, model: Any = None) -> None:
-        """`model` is the `transformers` config that the workers warm up for."""
-        self._model = model and pickle.dumps(model)
+    def __init__(self, job: Job | None = None) -> None:
+        """The workers warm up for the job's model."""
+        self._model = pickle.dumps(job.model) if job else None
+        self.parcels = [Parcel.of(folder) for folder in job.folders] if job else []
+        run = PurePosixPath(job.config.run.dir or "").name if job else "survey"
+        self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
+        self._hired = count()
         self._generations = count()
         self.hands: list[Hand] = []
-        self.holders = Holders()
+        self.holders = Holders(self._prefix)
 
     def __enter__(self) -> Self:
         return self
@@ -59,15 +68,19 @@ class Crew:
     def can_run(self, nodes: Sequence[Node]) -> bool:
         return not Counter(node.id for node in nodes) - self.count(warm=True)
 
-    def hire(self, nodes: Sequence[Node]) -> None:
+    def hire(self, nodes: Sequence[Node], layout: Layout | None = None) -> None:
         """Starts what is missing of a worker for each of these."""
-        by_id = {node.id: node for node in nodes}
-        if missing := list((Counter(node.id for node in nodes) - self.count()).elements()):
-            gpus = int(Inventory.has_gpu_resource())
-            actor = ray.remote(num_gpus=gpus, max_concurrency=THREADS)(Worker)
-            for node in missing:
-                worker = actor.options(**on_node(node)).remote()
-                self.hands.append(Hand(by_id[node], worker, worker.pid.remote()))
+        there, actor = self.count(), None
+        for rank, node in enumerate(nodes):
+            there[node.id] -= 1
+            if there[node.id] < 0:
+                actor = actor or ray.remote(
+                    num_gpus=int(Inventory.has_gpu_resource()), max_concurrency=THREADS
+                )(Worker)
+                name = f"{self._prefix}/worker-{next(self._hired)}"
+                title = f"Hired as {layout.describe(rank)}" if layout else "Worker"
+                worker = actor.options(name=name, **on_node(node.id)).remote(title)
+                self.hands.append(Hand(node, worker, worker.pid.remote()))
 
     def staff(self, nodes: Sequence[Node]) -> Failure | None:
         """Hires, and waits until all are warm."""
@@ -94,18 +107,19 @@ class Crew:
         answer = ray.get(hand.waits_for)
         if hand.pid is None:
             hand.pid = answer
-            hand.waits_for = hand.actor.warm.remote(hand.node.virtual, self._model)
+            hand.waits_for = hand.actor.warm.options(name="warming up").remote(
+                hand.node.virtual, self._model, self.parcels
+            )
             return None
         hand.waits_for = None
         return answer and replace(answer, nodes=frozenset({hand.node.id}))
 
     def pick(self, nodes: Sequence[Node]) -> list[Hand]:
         """A warm worker on each of these, the longest-serving first."""
-        free = {
-            node: iter([hand for hand in self.hands if hand.is_warm and hand.node.id == node])
-            for node in {node.id for node in nodes}
-        }
-        return [next(free[node.id]) for node in nodes]
+        free: dict[str, deque[Hand]] = defaultdict(deque)
+        for hand in (hand for hand in self.hands if hand.is_warm):
+            free[hand.node.id].append(hand)
+        return [free[node.id].popleft() for node in nodes]
 
     def dismiss(self, hands: Iterable[Hand]) -> None:
         leaving = set(hands)

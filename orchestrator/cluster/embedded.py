@@ -23,7 +23,7 @@ class EmbeddedCluster:
     To connect, a process needs `address`, and `environment` among its variables.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, dashboard: bool = False) -> None:
         short = len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH - len("/ray-12345678")
         folder = Path(tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp"))
         (folder / "token").write_text(secrets.token_hex(32))  # only we can enter the folder
@@ -41,6 +41,7 @@ class EmbeddedCluster:
         for_nodes = {
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.getenv("PATH", "")]),
             "PYTHONPATH": os.pathsep.join(
                 [str(Path(__file__).parents[2]), *filter(None, sys.path)]
             ),
@@ -57,7 +58,7 @@ class EmbeddedCluster:
                 start_new_session=True,  # Ctrl-C is for the driver, which saves first
             )
         try:
-            self.address: str = self._ask("start_head")
+            self.address, self.dashboard = self._ask("start_head", dashboard)
         except BaseException:
             self.close()
             raise

@@ -7,6 +7,7 @@ them in its own node's store.
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 import ray
@@ -22,6 +23,9 @@ Arrays = list[Any]
 class Holder:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Part, Arrays]] = {}
+
+    def __repr__(self) -> str:
+        return "Holder of snapshots"
 
     def pulse(self) -> None:
         return
@@ -49,7 +53,8 @@ class Holder:
 class Holders:
     """The driver's side."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
+        self._names = (f"{prefix}/snapshots-{number}" for number in count())
         self.actors: dict[str, Any] = {}
         """By node."""
         self._hellos: dict[str, tuple[Any, float]] = {}
@@ -57,7 +62,9 @@ class Holders:
     def ensure(self, nodes: Iterable[str]) -> None:
         actor = ray.remote(max_concurrency=4)(Holder)
         for node in (node for node in nodes if node not in self.actors):
-            self.actors[node] = holder = actor.options(**on_node(node)).remote()
+            self.actors[node] = holder = actor.options(
+                name=next(self._names), **on_node(node)
+            ).remote()
             self._hellos[node] = holder.pulse.remote(), time.monotonic() + START_SECONDS
 
     def started(self) -> dict[str, Any]:

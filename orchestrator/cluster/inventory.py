@@ -13,7 +13,9 @@ from ray.autoscaler.sdk import request_resources
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import on_node
 from orchestrator.cluster.connect import VIRTUAL_GPUS_PER_NODE, with_devices
+from orchestrator.cluster.parcels import Parcel, deliver
 from orchestrator.cluster.ray_internals import Gpu
+from orchestrator.config.places import reaching
 from orchestrator.config.schema import Config
 from orchestrator.planner.hardware import Node, as_told
 from strategies import UserError
@@ -21,9 +23,19 @@ from strategies import UserError
 PROBE_SECONDS = 30
 
 
-def _probe(paths: Sequence[Path], virtual: bool) -> tuple[list[Gpu], list[Path]]:
+class Findings(NamedTuple):
+    gpus: list[Gpu]
+    unseen: list[Path]
+    wanted: list[Parcel]
+
+
+def _probe(paths: Sequence[Path], parcels: Sequence[Parcel], virtual: bool) -> Findings:
+    def sees(path: Path) -> bool:
+        with reaching(path.parent):
+            return path.exists()
+
     gpus = [] if virtual else ray_internals.local_gpus()
-    return gpus, [path for path in paths if not path.exists()]
+    return Findings(gpus, [p for p in paths if not sees(p)], [p for p in parcels if not p.here()])
 
 
 def living_nodes() -> dict[str, dict[str, Any]]:
@@ -59,8 +71,14 @@ class Inventory:
     """Each node is asked once what GPUs it has, and whether it sees the run's files."""
 
     def __init__(
-        self, config: Config, shared: Sequence[Path], measure: Callable[[list[Node]], list[Node]]
+        self,
+        config: Config,
+        shared: Sequence[Path],
+        measure: Callable[[list[Node]], list[Node]],
+        parcels: Sequence[Parcel] = (),
     ) -> None:
+        """A node must see what is `shared`. It is sent the `parcels` that it does not see."""
+        self._parcels = parcels
         self._config, self._shared, self._measure = config.cluster, shared, measure
         device, demo = config.cluster.device, (config.model.name or "").startswith("tiny")
         self._gpus_optional = device == "cpu" or (demo and device == "auto")
@@ -125,32 +143,38 @@ class Inventory:
         probe = ray.remote(max_retries=0)(_probe)
         answers = {
             node_id: probe.options(**on_node(node_id)).remote(
-                self._shared, self._config.device == "cpu"
+                self._shared, self._parcels, self._config.device == "cpu"
             )
             for node_id in node_ids
             if node_id not in self._probed and node_id not in self._refused
         }
         ray.wait(list(answers.values()), num_returns=len(answers), timeout=PROBE_SECONDS)
+        found: dict[str, Findings] = {}
+        errors: dict[str, Exception] = {}
         for node_id, answer in answers.items():
-            host = living[node_id]["NodeManagerHostname"]
             try:
-                gpus, missing = ray.get(answer, timeout=0)
-            except ray.exceptions.RayTaskError as error:
-                self._refused[node_id] = _why_not(host, error)
-            except ray.exceptions.RayError:
-                continue  # it is asked again the next time
+                found[node_id] = ray.get(answer, timeout=0)
+            except ray.exceptions.RayError as error:
+                errors[node_id] = error
+        for parcel in self._parcels:
+            if lacking := [n for n, f in found.items() if parcel in f.wanted and not f.unseen]:
+                errors |= deliver(parcel, lacking)
+        for node_id in answers:
+            host = living[node_id]["NodeManagerHostname"]
+            if node_id in errors:  # unless it raised the error itself, it is asked again
+                if isinstance(errors[node_id], ray.exceptions.RayTaskError):
+                    self._refused[node_id] = _why_not(host, errors[node_id])
+            elif unseen := found[node_id].unseen:
+                self._refused[node_id] = (
+                    f"The node {host} does not see {unseen[0].parent}. Set run.dir or "
+                    "checkpoint.dir to a folder that all nodes share, or to an s3:// URL."
+                )
             else:
-                if missing:
-                    self._refused[node_id] = (
-                        f"The node {host} does not see {missing[0]}. Put run.dir, checkpoint.dir, "
-                        "data.cache_dir and the model on a file system that all nodes share."
-                    )
-                else:
-                    self._probed[node_id] = gpus
+                self._probed[node_id] = found[node_id].gpus
 
 
 def _why_not(host: str, error: Any) -> str:
-    if isinstance(error.cause, UserError):
+    if isinstance(error.cause, UserError | OSError):
         return f"On {host}: {error.cause}"
     return (
         f"The node {host} cannot run orchestrator. Install the same version on every node. "

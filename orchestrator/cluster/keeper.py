@@ -7,6 +7,7 @@ closes when the driver ends, even by SIGKILL, and then it ends the cluster and r
 import json
 import os
 import shutil
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from ray.cluster_utils import Cluster
 from orchestrator.cluster import ray_internals
 
 NODE = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
+DASHBOARD_PORT = 8265
 LEAST_STORE_BYTES = 150 * 2**20
 
 
@@ -27,16 +29,19 @@ class Keeper:
         self._cluster = Cluster(shutdown_at_exit=True)
         self._nodes: dict[str, Any] = {}
 
-    def start_head(self) -> str:
+    def start_head(self, dashboard: bool) -> tuple[str, str | None]:
         """A head asks cloud metadata addresses where it is, unless its home holds this file."""
         home = self._folder / "home"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         users_home = str(Path.home())
         os.environ["HOME"] = str(home)
-        self._cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, **NODE)
+        ports = {"dashboard_port": _free_port(), "dashboard_agent_listen_port": 0}
+        head = self._cluster.add_node(
+            num_cpus=0, include_dashboard=dashboard, no_monitor=True, **ports, **NODE
+        )
         os.environ["HOME"] = users_home
-        return self._cluster.address
+        return self._cluster.address, f"http://{head.webui_url}" if head.webui_url else None
 
     def add_node(self, gpus: int, devices: list[str]) -> str:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -62,6 +67,16 @@ class Keeper:
     def _processes_of(self, node_id: str) -> list[psutil.Process]:
         started = (info for infos in self._nodes[node_id].all_processes.values() for info in infos)
         return [process for info in started for process in _with_descendants(info.process.pid)]
+
+
+def _free_port() -> int:
+    """Ray's usual one, if it can be had."""
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", DASHBOARD_PORT))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def _store_bytes() -> int:

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,7 +18,7 @@ import torch
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.holders import HoldersVault, fetch
 from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
-from orchestrator.engine.job import Halted, Report, TrainingError
+from orchestrator.engine.job import Halted, Job, Report, TrainingError
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.snapshots import Snapshots
@@ -32,8 +33,13 @@ HAND_OVER_SECONDS = 600
 
 
 class Rank:
-    def __init__(self, signals: Mapping[tuple[int, str], threading.Event]) -> None:
-        self._signals = signals
+    def __init__(
+        self,
+        signals: Mapping[tuple[int, str], threading.Event],
+        folders: Mapping[Path | None, Path],
+    ) -> None:
+        """`folders` says where this node has each of the driver's."""
+        self._signals, self._folders = signals, folders
         self._device = torch.device("cpu")
         self._meeting = Meeting()
         self.generation = -1
@@ -56,7 +62,8 @@ class Rank:
         self.generation = seat.generation
         try:
             grid = self._meeting.join(seat.layout, seat.rank, self._device, seat.address, listener)
-            return Ending(result=work(grid, *args))
+            here = (arg.moved(self._folders) if isinstance(arg, Job) else arg for arg in args)
+            return Ending(result=work(grid, *here))
         except Exception as error:
             if self._is_asked_to("halt"):
                 return Ending()
@@ -81,7 +88,7 @@ class Rank:
         self, grid: Grid, orders: Orders, vault: list[str], report: Callable[[Report], None]
     ) -> None:
         halted = partial(self._is_asked_to, "halt")
-        trainer, origin = Trainer(orders.job, grid, halted), orders.origin
+        trainer, origin = Trainer(orders.job.moved(self._folders), grid, halted), orders.origin
         if isinstance(origin, Whole):
             trainer.restore(Snapshot(origin, partial(fetch, orders.holders, halted)))
         else:

@@ -41,7 +41,12 @@ class Team:
 
     def train(self, orders: Orders, vaults: dict[str, list[str]]) -> None:
         shared = ray.put(orders)
-        self._start(lambda hand, seat: hand.actor.train.remote(seat, shared, vaults[hand.node.id]))
+
+        def send(hand: Hand, seat: Seat) -> Any:
+            named = hand.actor.train.options(name=f"training as {self._layout.describe(seat.rank)}")
+            return named.remote(seat, shared, vaults[hand.node.id])
+
+        self._start(send)
 
     def call(self, work: Callable[..., Any], *args: Any, seconds: float = float("inf")) -> Ending:
         """All ranks run `work(grid, *args)`. Gives rank 0's result, or what went wrong."""

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +20,7 @@ import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
+from orchestrator.cluster.parcels import Parcel
 from orchestrator.engine.job import Protected, Report
 
 if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
@@ -34,7 +35,8 @@ class Worker:
     A message names its generation, so a late one cannot reach the next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, title: str) -> None:
+        self._title = title
         self._ip = ray.util.get_node_ip_address()
         self._listener: socket.socket | None = None
         self._thread = ThreadPoolExecutor(1)
@@ -46,17 +48,21 @@ class Worker:
             if any(entry.address == self._ip for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
+    def __repr__(self) -> str:
+        """Ray asks only once. The name of its running task has its present seat and state."""
+        return getattr(self, "_title", "Worker")
+
     def pid(self) -> int:
         return os.getpid()
 
-    def warm(self, virtual: bool, model: bytes | None) -> Failure | None:
+    def warm(self, virtual: bool, model: bytes | None, parcels: Sequence[Parcel]) -> Failure | None:
         """Does all that is slow and needs no peers, so that no other rank waits for it."""
 
         def start() -> Failure | None:
             gc.disable()  # importing makes millions of objects, and all of them stay
             from orchestrator.cluster.rank import Rank
 
-            self._rank = Rank(self._signals)
+            self._rank = Rank(self._signals, {p.path: p.here() or p.path for p in parcels})
             failure = self._rank.warm(virtual, model)
             gc.freeze()
             gc.enable()

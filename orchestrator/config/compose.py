@@ -18,7 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orchestrator.config import resume
-from orchestrator.config.places import is_hub_id, is_url
+from orchestrator.config.job import lasting_folder
+from orchestrator.config.places import is_hub_id, is_url, place, reaching
 from orchestrator.config.schema import Config
 from orchestrator.config.values import (
     CONF,
@@ -34,10 +35,8 @@ from orchestrator.config.values import (
 from strategies import UserError
 
 GROUPS = ("model", "strategy")
-PATH_KEYS = (
-    *("run.dir", "checkpoint.dir", "checkpoint.load", "data.cache_dir"),
-    *("strategy.offload_dir", "cluster.catalogue"),
-)
+STORE_KEYS = ("run.dir", "checkpoint.dir", "checkpoint.load")
+PATH_KEYS = (*STORE_KEYS, "data.cache_dir", "strategy.offload_dir", "cluster.catalogue")
 
 
 def options(group: str, folders: Sequence[Path] = (CONF,)) -> list[str]:
@@ -45,8 +44,13 @@ def options(group: str, folders: Sequence[Path] = (CONF,)) -> list[str]:
 
 
 def compose_config(
-    overrides: Sequence[str], config_dir: str | PathLike[str] | None, config_name: str | None
+    overrides: Sequence[str],
+    config_dir: str | PathLike[str] | None,
+    config_name: str | None,
+    *,
+    resuming: bool = True,
 ) -> Config:
+    """Without `resuming`, an earlier run in `run.dir` is not looked for."""
     folders = [CONF, *([Path(config_dir).expanduser().resolve()] if config_dir else [])]
     if not folders[-1].is_dir():
         raise UserError(f"--config-dir names {config_dir}, which is not a folder.")
@@ -62,12 +66,15 @@ def compose_config(
         if named & {"model", "model.architecture"}:
             raise UserError(f"{key} and model=NAME both choose the model. Set only one.")
         values |= {"model.name": None, "model.architecture": None}
-    build(values)  # the types are checked before anything is taken for a path
-    config = build(values | _absolute_paths(values))
-    if config.run.dir and Path(config.run.dir, resume.RUN_MARKER).is_file():
-        saved = from_yaml(Path(config.run.dir, resume.SAVED_CONFIG))
-        return resume.carry_over(saved, config, named)
-    return config
+    build(values, is_whole=False)  # the types are checked before anything is taken for a path
+    values |= _absolute_paths(values)
+    if (folder := values.get("run.dir")) and not resuming:
+        return build(values, is_whole=False)
+    with reaching(folder):
+        if folder and (place(folder) / resume.RUN_MARKER).is_file():
+            saved = from_yaml(place(folder) / resume.SAVED_CONFIG)
+            return resume.carry_over(saved, build(values, is_whole=False), named)
+    return build(values)
 
 
 def sweep(overrides: Sequence[str]) -> list[list[str]]:
@@ -147,9 +154,13 @@ def _absolute_paths(values: Values) -> Values:
     """So that workers, and a resume from another folder, mean the same files."""
 
     def absolute(key: str, path: str) -> str:
+        if path.startswith("s3://") and key in STORE_KEYS:
+            return path.rstrip("/")
         if is_url(path):
-            raise UserError(f"{key} must be a path on this machine, not the URL {path}.")
-        return str(Path(path).expanduser().resolve())
+            kinds = "a path or an s3:// URL" if key in STORE_KEYS else "a path on this machine"
+            raise UserError(f"{key} must be {kinds}, not the URL {path}.")
+        base = lasting_folder() if key in STORE_KEYS else Path()
+        return str((base / Path(path).expanduser()).resolve())
 
     paths: Values = {key: absolute(key, values[key]) for key in PATH_KEYS if values.get(key)}
     for key in filter(values.get, ("data.path", "data.eval_path")):

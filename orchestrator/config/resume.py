@@ -1,7 +1,9 @@
 """What carries over when a run is resumed, and what may not change."""
 
 from collections.abc import Collection
+from typing import Any
 
+from orchestrator.config.places import outside_its_package
 from orchestrator.config.schema import Config
 from orchestrator.config.values import KEYS, build, changed, show, to_values
 from strategies import UserError
@@ -50,7 +52,7 @@ def continuing(saved: Config, new: Config) -> Config:
             values[key] = before[key]
     for key in FIXED:
         old, wanted = before[key], values[key]
-        if old != wanted:
+        if _anywhere(old) != _anywhere(wanted):
             if isinstance(old, dict) and isinstance(wanted, dict):  # name only what differs
                 name = next(name for name in old | wanted if old.get(name) != wanted.get(name))
                 key, old, wanted = f"{key}.{name}", old.get(name), wanted.get(name)
@@ -60,3 +62,9 @@ def continuing(saved: Config, new: Config) -> Config:
                 "Leave it as it was, or start a new run in another run.dir."
             )
     return build(values)
+
+
+def _anywhere(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_anywhere, value))
+    return outside_its_package(value) if isinstance(value, str) else value

@@ -135,12 +135,15 @@ class ClusterConfig:
     host_memory_gib: Positive | None = key(None, "Of each node. Default: Ray's figure")
     nvlink: bool | None = key(None, "Whether a node's GPUs have it. Default: measured, or as usual")
     network_gbps: Positive | None = key(None, "Out of each node. Default: measured, or as usual")
+    dashboard: bool = key(False, "Start Ray's dashboard with the embedded cluster")
 
 
 @dataclass(frozen=True)
 class ElasticConfig:
     max_restarts: Natural = key(3, "Failures in a row, with no new step between, that are survived")
-    wait_timeout_s: NonNegative | None = key(1800.0, "How long to wait for GPUs. null: for ever")
+    wait_timeout_s: NonNegative | None = key(
+        1800.0, "How long to wait for GPUs or for S3. null: for ever"
+    )
     keep_pins: bool = key(False, "Keep the preset and the pins in mid-run, and wait for GPUs")
     min_gpus: Count | None = key(None, "With fewer, save and wait. Default: whatever fits")
     max_gpus: Count | None = key(None, "Use no more, and ask Ray's autoscaler for so many")
@@ -152,7 +155,7 @@ class CheckpointConfig:
     every_steps: Natural | None = key(None, "Save at every multiple of this step")
     every_minutes: NonNegative | None = key(10.0, "Save when the last save is this old")
     keep: Count = key(2, "How many checkpoints stay")
-    dir: str | None = key(None, "A folder that all nodes share. Default: checkpoints/ in run.dir")
+    dir: str | None = key(None, "A shared folder or s3:// URL. Default: checkpoints/ in run.dir")
     load: str | None = key(None, "A checkpoint or a run, whose weights a new run starts from")
 
 
@@ -164,7 +167,23 @@ class AutotuneConfig:
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = key(None, "The run's folder; an earlier run's resumes it. Default: in runs/")
+    dir: str | None = key(
+        None, "A folder or s3:// URL; an earlier run's resumes. Default: in runs/"
+    )
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    tensorboard: bool = key(False, "Write TensorBoard's files to tensorboard/ in run.dir")
+    wandb: bool | str = key(False, "Log to Weights & Biases. A name chooses the project")
+
+
+@dataclass(frozen=True)
+class SubmitConfig:
+    address: str | None = key(None, "The Jobs server's URL. Default: as ray job submit finds it")
+    wait: bool = key(True, "Follow the job's log until it ends")
+    env: dict[str, Any] | None = key(None, "The job's variables, as submit.env.NAME=value")
+    pip: str | tuple[str, ...] | None = key(None, "Packages for the job. dependencies means ours")
 
 
 @dataclass(frozen=True)
@@ -180,3 +199,5 @@ class Config:
     run: RunConfig = RunConfig()
     autotune: AutotuneConfig = AutotuneConfig()
     lora: LoraConfig = LoraConfig()
+    log: LogConfig = LogConfig()
+    submit: SubmitConfig = SubmitConfig()

@@ -62,8 +62,8 @@ def changed(config: Config, values: Values) -> Config:
     return build(to_values(config) | values)
 
 
-def build(values: Values) -> Config:
-    """Checks every value. Keys that are left out get their defaults."""
+def build(values: Values, *, is_whole: bool = True) -> Config:
+    """Checks every value and, if `is_whole`, that they go together. The rest get defaults."""
     sections: dict[str, Values] = {name: {} for name in SECTIONS}
     for key, value in values.items():
         if key not in KEYS:
@@ -71,7 +71,7 @@ def build(values: Values) -> Config:
         section, name = key.split(".")
         sections[section][name] = _checked(value, KEYS[key].type, key)
     config = Config(**{name: SECTIONS[name](**section) for name, section in sections.items()})
-    for problem in conflicts(config):
+    for problem in conflicts(config) if is_whole else ():
         raise UserError(problem)
     return config
 
@@ -109,7 +109,10 @@ def show(value: Any) -> str:
 
 
 def takes_text(key: str) -> bool:
-    return key in KEYS and str in (KEYS[key].type, *get_args(KEYS[key].type))
+    if key.startswith("submit.env."):
+        return True
+    kinds = (KEYS[key].type, *get_args(KEYS[key].type)) if key in KEYS else ()
+    return str in kinds and bool not in kinds
 
 
 def _convert(value: Any, kind: Any) -> Any:

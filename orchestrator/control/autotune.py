@@ -10,6 +10,7 @@ from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
+from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
 from orchestrator.control import policy
@@ -46,7 +47,8 @@ def autotune(config: Config, display: Display) -> list[Trial]:
     config = changed(config, {"checkpoint.dir": None})
     corpus.look_over(config.data)
     embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
-    scratch = Path(config.run.dir or "runs", f".autotune-{uuid.uuid4().hex[:8]}")
+    home = config.run.dir if config.run.dir and not is_url(config.run.dir) else "runs"
+    scratch = Path(home, f".autotune-{uuid.uuid4().hex[:8]}")
     with RunFolder.open(str(scratch)) as folder:
         # These import torch, which takes seconds.
         from orchestrator.control.prepare import prepare, shared_paths
@@ -59,8 +61,12 @@ def autotune(config: Config, display: Display) -> list[Trial]:
         work = workload(job, model)
         if embedded:  # refused now, if it is to be
             choose(work, embedded, config.strategy)
-        with connect(config.cluster), Crew(job.model) as crew:
-            nodes = Inventory(config, shared_paths(job), Survey(crew).measured).take().nodes
+        with connect(config.cluster), Crew(job) as crew:
+            nodes = (
+                Inventory(config, shared_paths(job), Survey(crew).measured, crew.parcels)
+                .take()
+                .nodes
+            )
             display.say(
                 "\n".join(dict.fromkeys(f"{n.gpus} × {n.gpu}: {n.links}" for n in nodes)), "Nodes"
             )

@@ -3,19 +3,34 @@
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from orchestrator.cluster.orders import Failure
 from orchestrator.config.words import counted, in_bytes, numbered
+from orchestrator.control.audience import Audience
+from orchestrator.control.errands import Errands
 from orchestrator.engine.job import Job, Saved, Straggling
 from orchestrator.planner.plan import Plan
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
+from orchestrator.record.report import write_report
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, display: Display, saved: int) -> None:
-        self._folder, self.display = folder, display
+    def __init__(
+        self, folder: RunFolder, display: Display, job: Job, saved: int, since: float
+    ) -> None:
+        """`since` is when this command began."""
+        self._folder, self.display, self._since = folder, display, since
+        self.errands = Errands(
+            remote=bool(folder.mirror or job.shelf.may_be_down),
+            patience=job.config.elastic.wait_timeout_s,
+            tell=partial(self.notice, "store", "Store"),
+        )
+        self._audience: Audience | None = None
+        self._plan: Plan | None = None
+        self._has_failed = False
         self.step = saved
         """The step that the workers last finished, or went back to."""
         self.furthest = self.saved = saved
@@ -31,13 +46,21 @@ class Journal:
                 f" There is no room for snapshots, which take {in_bytes(plan.estimate.snapshots)} "
                 "of a node's object store. So a failure goes back to the last checkpoint."
             )
+        fields: dict[str, Any] = {} if self.has_begun else {"since": self._since}
         if not self.has_begun:
             self._folder.begin(job.config)
-        self.has_begun, self._workers = True, workers
+        self.has_begun, self._workers, self._plan = True, workers, plan
+        if not self._audience:
+            failed = cache(partial(self.notice, "warning", "Warning"))  # each is said once
+            self._audience = Audience(job.config, self._folder, self.errands, failed)
         self._folder.write_plan(replace(plan, reason=reason, steps=job.steps).to_dict())
+        fields |= {"steps": job.steps, "virtual": plan.nodes[0].virtual}
+        fields |= {"step_seconds": plan.estimate.step_seconds}
+        fields |= {"memory_gib": plan.estimate.memory["peak"] / 2**30}
         self._folder.event(
-            self.step, "plan", layout=layout.to_dict(), reason=reason, workers=workers
+            self.step, "plan", layout=layout.to_dict(), reason=reason, **fields, workers=workers
         )
+        self.errands.add(self._folder.send)
         gpus = counted(layout.gpus, "virtual GPU" if plan.nodes[0].virtual else "GPU")
         precision = job.config.train.precision
         title = f"{layout}, on {gpus}, in {precision}, micro-batch {layout.micro_batch}"
@@ -46,10 +69,15 @@ class Journal:
 
     def paused(self) -> None:
         self.display.end_steps()
+        if self._audience:
+            self._audience.paused()
         self._paused_at = self._paused_at or time.monotonic()
 
     def restored(self, step: int, *, from_memory: bool) -> None:
         self.step, paused_at, self._paused_at = step, self._paused_at, None
+        assert self._audience
+        self._audience.restored(step, after_a_failure=self._has_failed)
+        self._has_failed = False
         if step:
             self._folder.event(step, "restore", source="memory" if from_memory else "checkpoint")
             source = "in memory" if from_memory else "of the checkpoint"
@@ -59,7 +87,8 @@ class Journal:
     def stepped(self, metrics: dict[str, Any], steps: int) -> bool:
         """Returns whether it is a step that the run had not made before."""
         self.step = metrics["step"]
-        self._folder.metrics(metrics)
+        self.errands.check()
+        self._log(metrics)
         self.display.step(metrics, steps)
         is_new, self.furthest = self.step > self.furthest, max(self.step, self.furthest)
         return is_new
@@ -67,19 +96,41 @@ class Journal:
     def catch_up(self, recent: Iterable[dict[str, Any]]) -> None:
         """With steps that were finished, and whose reports were lost with rank 0."""
         for metrics in (metrics for metrics in recent if metrics["step"] > self.furthest):
-            self._folder.metrics(metrics)
+            self._log(metrics)
             self.step = self.furthest = metrics["step"]
+
+    def _log(self, metrics: dict[str, Any]) -> None:
+        self._folder.metrics(metrics)
+        if self._audience:
+            self._audience.stepped(metrics, self._plan)
 
     def checkpoint(self, job: Job, saved: Saved) -> None:
         if saved.progress.step <= self.saved:  # a step that was redone
             return
-        path = job.shelf.publish(saved.draft, saved.progress)
+
+        def publish() -> None:
+            self._folder.send()  # the curve must have every step that a checkpoint has
+            path = job.shelf.publish(saved.draft, saved.progress)
+            self._folder.event(saved.progress.step, "checkpoint", path=str(path))
+
+        self.errands.add(publish)
         self.saved, self.saved_at = saved.progress.step, time.monotonic()
-        self._folder.event(self.saved, "checkpoint", path=str(path))
+
+    def finish(self, step: int, status: str, *, waits: bool = True) -> None:
+        """Unless it `waits`, a store that is down does not hear of it."""
+        self._folder.event(step, "finish", status=status)
+        if self._audience:
+            self._audience.close()
+        else:
+            write_report(self._folder)
+        self._audience = None
+        self.errands.add(self._folder.send)
+        self.errands.finish(through_an_outage=waits)
 
     def failure(self, failure: Failure, *, shown: bool) -> None:
         if self.has_begun:
             cause = "error" if failure.is_final else failure.cause
+            self._has_failed |= bool(self._paused_at)
             self._folder.event(self.step, "failure", cause=cause, detail=failure.detail)
         if shown:
             self.display.say(failure.detail, "Failure")

@@ -1,14 +1,18 @@
-"""The commands that need no GPU and no worker: `prepare` and `export`."""
+"""The commands that need no GPU and no worker: `prepare`, `export` and `report`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
+from orchestrator.control import inputs
 from orchestrator.control.tokens import tokenise
 from orchestrator.data import corpus
 from orchestrator.record.display import Display, short
-from orchestrator.record.folder import RunFolder
+from orchestrator.record.folder import REPORT, RunFolder
+from orchestrator.record.report import write_report
 from orchestrator.state.shelf import read_progress
 from strategies import UserError
 
@@ -25,25 +29,40 @@ def prepare(config: Config, display: Display) -> Path:
 
     model = find_model(config.model, weights=False)
     config = changed(config, {"data.seq_len": sequence_length(config, model.config)})
-    folder = RunFolder.existing(config.run.dir) if RunFolder.is_one(config.run.dir) else None
-    tokens = tokenise(config, model, folder, display).trained
+    is_begun = RunFolder.is_one(config.run.dir)
+    with RunFolder.existing(config.run.dir) if is_begun else nullcontext() as folder:
+        tokens = tokenise(config, model, folder, display).trained
     display.say(f"{short(tokens)}\nA run with the same model and data keys takes them.", "Tokens")
     return tokens
 
 
 def export(config: Config, display: Display) -> Path:
     """It takes no lock, so the run may be going on."""
-    folder = RunFolder.existing(config.run.dir)
+    with RunFolder.existing(config.run.dir) as folder:
+        _export(inputs.with_stand_ins(config, folder), folder, display)
+    return folder.home / "model"
+
+
+def report(config: Config, display: Display) -> Path:
+    with RunFolder.existing(config.run.dir) as folder:
+        write_report(folder)
+        folder.send(REPORT)
+    display.say(short(folder.home / REPORT), "Wrote")
+    return folder.home / REPORT
+
+
+def _export(config: Config, folder: RunFolder, display: Display) -> None:
     from orchestrator.control.prepare import open_shelf, start_of
     from orchestrator.engine.model import find_model
 
-    if not (checkpoint := open_shelf(config, folder).newest()):
+    shelf = open_shelf(config, folder)
+    if not (checkpoint := shelf.newest()):
         raise UserError(f"The run in {config.run.dir} has saved no checkpoint yet.")
     model = find_model(config.model, folder.facts.get("commit"), weights=bool(config.lora.rank))
-    write_results(config, model, start_of(config, model, folder), checkpoint, folder)
+    write_results(config, model, start_of(config, model, folder, shelf), checkpoint, folder)
+    folder.send("model", "adapter")
     step = read_progress(checkpoint).step
-    display.say(f"the weights of step {step}\n{how_to_load(config, folder.path)}", "Wrote")
-    return folder.path / "model"
+    display.say(f"the weights of step {step}\n{how_to_load(config, folder.home)}", "Wrote")
 
 
 def write_results(
@@ -60,12 +79,14 @@ def write_results(
 
 
 def how_to_load(config: Config, folder: Path) -> str:
+    if is_url(str(folder)):
+        return f"The model is in {folder / 'model'}"
     if config.model.factory:
         file = short(folder / "model" / "model.safetensors")
         return f"Load it: safetensors.torch.load_model(your_model, {file!r})"
     trust = ", trust_remote_code=True" * config.model.trust_remote_code
     lines = [f"Load it: AutoModelForCausalLM.from_pretrained({short(folder / 'model')!r}{trust})"]
-    if config.lora.rank:
+    if config.lora.rank and not config.checkpoint.load:
         lines.append(
             f"Or the adapter: PeftModel.from_pretrained(base, {short(folder / 'adapter')!r})"
         )

@@ -18,17 +18,11 @@ from strategies import Layout
 WORTH_A_TRY = 1.15
 WORTH_A_RESIZE = 0.95
 """Of the step time."""
-SURVIVED = ("worker_died", "node_died", "hang")
 DEGREES_BY_RELEASE = ("shard", "ep", "dp", "cp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
 MEANS_BY_COST = ("micro_batch", "pp_schedule", "sequence_parallel", "recompute", "zero")
 """And those that stand in the way of saving memory."""
 OFFLOADS = ("none", "cpu", "disk")
-
-
-def should_restart(cause: str, failures_in_a_row: int, elastic: ElasticConfig) -> bool:
-    """An error would only happen again, so only a loss of hardware is worth another try."""
-    return cause in SURVIVED and failures_in_a_row <= elastic.max_restarts
 
 
 def is_hopeless(strategy: StrategyConfig, largest_node: int) -> bool:

@@ -1,9 +1,11 @@
 """From a config to a job: find the model, tokenise the data, and settle what was left open."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.places import check_bucket, reaching
 from orchestrator.config.schema import Config
 from orchestrator.config.values import Values, changed
 from orchestrator.control.tokens import tokenise
@@ -15,7 +17,7 @@ from orchestrator.engine.model import Model
 from orchestrator.engine.own import imported
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.state.shelf import Shelf, checkpoint_in
+from orchestrator.state.shelf import MANIFEST, Shelf, base_seed_of, checkpoint_in
 from orchestrator.state.start import Start
 from strategies import UserError
 
@@ -24,30 +26,44 @@ LONGEST_DEFAULT_SEQUENCE = 1024
 
 
 def prepare(config: Config, model: Model, folder: RunFolder, display: Display | None = None) -> Job:
-    config = changed(config, {"run.dir": str(folder.path)} | _settled(config, model))
+    config = changed(config, {"run.dir": str(folder.home)} | _settled(config, model))
     if config.train.loss:
         imported("train.loss", config.train.loss)
     shelf = open_shelf(config, folder)
     shelf.discard_drafts()  # of a driver that was killed
-    start = start_of(config, model, folder)
+    start = start_of(config, model, folder, shelf)
+    shelf = replace(shelf, base_seed=start.seed)
     tokens = tokenise(config, model, folder, display or Display(quiet=True))
     folder.facts |= {"commit": model.commit} if model.commit else {}
+    folder.facts.setdefault("pretrained", model.pretrained)
     folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
     rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
     return Job(config, start, tokens.trained, steps, shelf, model.support.unused(), tokens.held_out)
 
 
-def start_of(config: Config, model: Model, folder: RunFolder) -> Start:
-    lora, loaded = find_adapters(config.lora, model.config), None
+def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> Start:
+    lora = find_adapters(config.lora, model.config)
+    start = Start(
+        model.config, model.folder if model.pretrained else None, config.train.seed, (), lora
+    )
     # Once a run has all its weights in a checkpoint of its own, the other may be gone.
-    if config.checkpoint.load and (lora or not folder.last_checkpoint()):
-        loaded = checkpoint_in(Path(folder.facts.get("loaded") or config.checkpoint.load))
-        folder.facts["loaded"] = str(loaded)
-    weights = model.folder if model.pretrained else None
-    start = Start(model.config, weights, config.train.seed, loaded, lora)
+    if not config.checkpoint.load or (not lora and shelf.newest()):
+        return start
+    if lora and folder.saved_config:
+        return replace(start, checkpoints=shelf.foundations(), seed=folder.facts["base_seed"])
+    loaded = checkpoint_in(folder.facts.get("loaded") or config.checkpoint.load)
+    folder.facts["loaded"] = str(loaded)
+    start = replace(start, checkpoints=(loaded,))
     start.check()
-    return start
+    if not lora:
+        return start
+    if start.loads_adapters:  # they are nothing without the weights that they were trained on
+        under = Shelf.at(str(loaded.parent)).foundations()[:1]
+        under = tuple(c for c in under if not replace(start, checkpoints=(c,)).loads_adapters)
+        start = replace(start, checkpoints=(*under, loaded), seed=base_seed_of(loaded))
+    folder.facts["base_seed"] = start.seed
+    return replace(start, checkpoints=shelf.found_on(start.checkpoints))
 
 
 def sequence_length(config: Config, model: Any) -> int:
@@ -80,9 +96,12 @@ def _settled(config: Config, model: Model) -> Values:
 
 
 def open_shelf(config: Config, folder: RunFolder) -> Shelf:
-    path = Path(config.checkpoint.dir or folder.path / "checkpoints")
-    shelf = Shelf(path, folder.run_id, config.checkpoint.keep)
-    if not shelf.newest() and (last := folder.last_checkpoint()):
+    path = config.checkpoint.dir or str(folder.home / "checkpoints")
+    shelf = Shelf.at(path, folder.run_id, config.checkpoint.keep, config.elastic.wait_timeout_s)
+    with reaching(path):
+        check_bucket(path)
+        newest = shelf.newest()
+    if not newest and (last := folder.last_checkpoint()):
         raise UserError(
             f"{path} has no checkpoint, so resuming would start again from step 0. The run last "
             f"saved {last}. Put that back or set checkpoint.dir; or train on from the run's model, "
@@ -93,4 +112,4 @@ def open_shelf(config: Config, folder: RunFolder) -> Shelf:
 
 def shared_paths(job: Job) -> list[Path]:
     """That every node must see."""
-    return list(filter(None, (job.tokens, job.held_out, job.start.weights, job.start.checkpoint)))
+    return [checkpoint / MANIFEST for checkpoint in job.start.checkpoints]

@@ -2,7 +2,7 @@
 
 import shlex
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
@@ -13,10 +13,11 @@ from orchestrator.cluster.inventory import Inventory, ask_autoscaler
 from orchestrator.cluster.scout import Scout
 from orchestrator.cluster.survey import Survey
 from orchestrator.config import resume
+from orchestrator.config.places import place
 from orchestrator.config.schema import Config
 from orchestrator.config.values import changed
 from orchestrator.config.words import counted, parameters
-from orchestrator.control import policy
+from orchestrator.control import inputs, policy
 from orchestrator.control.journal import Journal
 from orchestrator.control.offline import how_to_load, write_results
 from orchestrator.control.stop import Stop
@@ -28,8 +29,9 @@ from orchestrator.planner import rules
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.shape import Workload
 from orchestrator.record.display import Display, short
-from orchestrator.record.folder import RunFolder
+from orchestrator.record.folder import REPORT, RunFolder
 from orchestrator.record.result import Result, RunFailed
+from orchestrator.record.trackers import check_installed
 from orchestrator.state.shelf import read_progress
 from strategies import UserError
 
@@ -38,9 +40,10 @@ if TYPE_CHECKING:
 
 
 def run(config: Config) -> Result:
-    config = changed(config, {})  # a Config that was made by hand is checked too
+    # This checks a Config that was made by hand too. A job's variables may be secrets.
+    config = changed(config, {"submit.env": None})
     stop = Stop(config.train.max_minutes)
-    corpus.look_over(config.data)
+    check_installed(config)
     embedded = [] if address_of(config.cluster) else embedded_nodes(config.cluster)
     least = rules.least_degrees(config.strategy)
     if embedded and (problem := rules.against_cluster(least, embedded)):
@@ -48,6 +51,8 @@ def run(config: Config) -> Result:
     with RunFolder.open(config.run.dir) as folder:
         if folder.saved_config:
             config = resume.continuing(folder.saved_config, config)
+        config = inputs.with_stand_ins(config, folder)
+        corpus.look_over(config.data)
         return _run_in(folder, config, embedded, stop)
 
 
@@ -63,42 +68,52 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     work = workload(job, model)
     if (saved := _saved_step(job)) > job.steps:
         raise UserError(
-            f"The run in {folder.path} is at step {saved}, past the {job.steps} that this asks "
+            f"The run in {folder.home} is at step {saved}, past the {job.steps} that this asks "
             "for. Raise train.steps or train.epochs."
         )
     if embedded and saved < job.steps:  # no GPUs will come, so what does not fit is refused now
         policy.replan(work, embedded, config.strategy, config.elastic)
     _introduce(job, model, work, display)
 
-    journal = Journal(folder, display, saved)
+    for path in inputs.keep(config, folder):
+        display.say(f"{path} is too large to be kept with the run. Resuming needs it.", "Note")
+
+    journal, is_resumed = (
+        Journal(folder, display, job, saved, stop.began),
+        bool(folder.saved_config),
+    )
     try:
         with stop.listening():
             if saved < job.steps:
                 job = _train(job, work, embedded, journal, stop)
-            if (saved := _saved_step(job)) == job.steps and (newest := job.shelf.newest()):
+            if (saved := journal.saved) == job.steps:
+                newest = job.shelf.patiently(job.shelf.newest)
+                assert newest
                 write_results(job.config, model, job.start, newest, folder)
+                journal.errands.add(partial(folder.send, "model", "adapter"))
+            if journal.has_begun or is_resumed:
+                journal.finish(saved, "done" if saved == job.steps else "stopped")
     except BaseException as error:
         if journal.has_begun:
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-            with suppress(OSError):
-                folder.event(journal.step, "finish", status=status)
+            with suppress(OSError, RunFailed):
+                journal.finish(journal.step, status, waits=False)
         if isinstance(error, OSError | SafetensorError):
             raise RunFailed(
                 f"Cannot write the run's files: {error}. Its checkpoints are intact. "
-                f"Make room, and resume with run.dir={folder.path}."
+                f"Mend that, and resume with run.dir={folder.home}."
             ) from None
         raise
 
     done = saved == job.steps
     result = Result(
-        folder.path,
+        folder.home,
         saved,
         folder.loss_at(saved),
         "done" if done else "stopped",
         None if done else stop.signal,
     )
-    if journal.has_begun or folder.saved_config:
-        folder.event(saved, "finish", status=result.status)
+    if journal.has_begun or is_resumed:
         _conclude(result, config, display)
     return result
 
@@ -115,16 +130,18 @@ def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, sto
         display.say(f"embedded: {counted(len(embedded), 'node')} of {sizes} {kind}", "Cluster")
     else:
         display.say(f"attaching to {address_of(config.cluster)}", "Cluster")
-    with job.shelf.marked() as marker, connect(config.cluster), Crew(job.model) as crew:
+    say = partial(display.say, topic="Cluster")
+    with job.shelf.marked() as marker, connect(config.cluster, say), Crew(job) as crew:
         survey = Survey(crew, even_loopback=False)
-        inventory = Inventory(config, [marker, *shared_paths(job)], survey.measured)
+        inventory = Inventory(config, [marker, *shared_paths(job)], survey.measured, crew.parcels)
         with Scout(inventory, crew.count) as scout:
             supervisor = Supervisor(job, work, crew, scout, journal, stop)
             try:
                 supervisor.run()
             finally:
                 ask_autoscaler(0)
-                job.shelf.discard_drafts()
+                journal.errands.add(job.shelf.discard_drafts)
+    journal.errands.finish()
     return supervisor.job
 
 
@@ -137,7 +154,9 @@ def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> No
     config, shape, start = job.config, work.model, job.start
     weights = "pretrained" if model.pretrained else "random weights"
     weights = "weights from its factory" if config.model.factory else weights
-    weights = f"weights from {short(start.checkpoint)}" if start.checkpoint else weights
+    weights = (
+        f"weights from {short(place(loaded))}" if (loaded := config.checkpoint.load) else weights
+    )
     lines = [f"{config.model.title}: {parameters(shape.parameters - shape.adapters)}, {weights}"]
     if start.lora:
         projections = counted(len(start.lora.targets), "projection")
@@ -148,7 +167,7 @@ def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> No
     epochs = job.steps * work.global_batch / len(Sequences(job.tokens))
     steps = f"{counted(job.steps, 'step')} of {counted(work.global_batch, 'sequence')}"
     display.say(f"{steps}, which is {epochs:,.2f} epochs", "Length")
-    display.say(short(Path(config.run.dir or "")), "Folder")
+    display.say(short(place(config.run.dir or "")), "Folder")
 
 
 def _conclude(result: Result, config: Config, display: Display) -> None:
@@ -158,6 +177,7 @@ def _conclude(result: Result, config: Config, display: Display) -> None:
         display.say(
             f"{result.step} steps{loss}\n"
             f"{how_to_load(config, result.run_dir)}\n"
+            f"Report: {short(result.run_dir / REPORT)}\n"
             f"Train on: {again} train.steps={2 * result.step}",
             "Done",
         )

@@ -116,7 +116,7 @@ class Staffing:
 
     def _hire(self, plan: Plan) -> None:
         self._target = plan
-        self._crew.hire(plan.nodes)
+        self._crew.hire(plan.nodes, plan.layout)
         if plan.has_host_room:
             self._crew.holders.ensure(self.keepers(plan))
         self._ask_for(1)

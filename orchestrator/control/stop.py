@@ -6,15 +6,23 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from orchestrator.config.job import seconds_to_stop
+
 
 class Stop:
     def __init__(self, max_minutes: float | None) -> None:
         self.signal: int | None = None
+        self.began = time.time()
         self._deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
 
     @property
     def wanted(self) -> bool:
         return self.signal is not None or time.monotonic() >= self._deadline
+
+    def cannot_wait_for(self, step_seconds: float) -> bool:
+        """Ray kills a job soon after its SIGTERM. The save needs most of that time."""
+        seconds = seconds_to_stop() if self.signal == signal.SIGTERM else None
+        return seconds is not None and step_seconds > seconds / 3
 
     @contextmanager
     def listening(self) -> Iterator[None]:

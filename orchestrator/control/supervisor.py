@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from orchestrator.cluster import rescue
@@ -41,7 +42,8 @@ class Supervisor:
         self._keepers: list[str] = []
         self._in_memory: Whole | None = None
         """Between two generations: the newest state that the holders have."""
-        self._is_training = self._has_stepped = self._is_ready = False
+        self._is_training = self._has_stepped = self._is_ready = self._is_from_memory = False
+        self._attempt, self._step_seconds = "", 0.0
 
     def run(self) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
@@ -79,14 +81,16 @@ class Supervisor:
                 spare.actor.rest.remote(self._team.generation)
         self._team, self._has_stepped, self._is_ready = team, False, False
         self._journal.plan(self.job, plan, team.workers())
+        self._attempt = uuid.uuid4().hex[:8]
         orders = Orders(
             self.job,
-            self._origin,
-            uuid.uuid4().hex[:8],
+            self._origin(),
+            self._attempt,
             plan.has_host_room,
             time.monotonic() - self._journal.saved_at if previous else 0.0,
             dict(crew.holders.actors),
         )
+        self._is_from_memory = isinstance(orders.origin, Whole)
         team.train(orders, rescue.vaults(keepers))
         return team
 
@@ -97,6 +101,9 @@ class Supervisor:
                 self._record(report, plan)
             if self._stop.signal and not self._is_ready:
                 return  # there is nothing new to save
+            if self._stop.cannot_wait_for(self._step_seconds) and plan.has_host_room and not asked:
+                self._journal.display.say("Saving the last finished step, and stopping.")
+                return
             if self._stop.wanted and asked != "stop":
                 team.ask_to(asked := "stop")
                 again = " Ctrl-C again quits at once." * (self._stop.signal == signal.SIGINT)
@@ -112,7 +119,7 @@ class Supervisor:
         failure = team.end()
         for report in team.last_reports():
             self._record(report, plan)
-        self.job.shelf.discard_drafts()
+        journal.errands.add(partial(self.job.shelf.discard_drafts, self._attempt))
         if failure:
             journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
@@ -129,9 +136,10 @@ class Supervisor:
         match report:
             case Ready(step):
                 self._is_ready = True
-                self._journal.restored(step, from_memory=isinstance(self._origin, Whole))
+                self._journal.restored(step, from_memory=self._is_from_memory)
                 self._in_memory = None  # the holders drop it in their own time
             case Stepped(metrics):
+                self._step_seconds = metrics["step_seconds"]
                 if self._journal.stepped(metrics, self.job.steps):
                     self._has_stepped = True
                     self._history.made_progress({node.id for node in plan.nodes})
@@ -142,13 +150,13 @@ class Supervisor:
             case Straggling():
                 self._journal.straggler(report)
 
-    @property
     def _origin(self) -> Whole | Path | None:
         """Reading a checkpoint is worth it only if that is well ahead of what is in memory."""
         whole = self._in_memory
         if whole and whole.moment.step + STEPS_WORTH_A_READ > self._journal.saved:
             return whole
-        return self.job.shelf.newest()
+        self._journal.errands.finish()
+        return self.job.shelf.patiently(self.job.shelf.newest)
 
     def _save(self) -> None:
         """From the holders, when no worker is training."""
@@ -157,7 +165,7 @@ class Supervisor:
             if whole.progress.bad_steps and whole.moment.step < job.steps:
                 return
             draft = job.shelf.draft(whole.moment.step, uuid.uuid4().hex[:8])
-            if rescue.save(self._crew, whole, draft, self._patience):
+            if job.shelf.patiently(partial(rescue.save, self._crew, whole, draft, self._patience)):
                 journal.checkpoint(job, Saved(draft, whole.progress))
                 return
             self._rescue([])  # a holder is lost, and another may have the copy
@@ -183,7 +191,7 @@ class Supervisor:
         if not self._plan:
             self._refuse(failure)
         self._journal.failure(failure, shown=True)
-        self._count(replace(failure, cause="worker_died", gone=failure.is_final))
+        self._count(replace(failure, gone=failure.is_final))
 
     def _count(self, failure: Failure) -> None:
         history, elastic = self._history, self.job.config.elastic
@@ -194,7 +202,7 @@ class Supervisor:
                 f"is the last, it is left out for {LEFT_OUT_SECONDS / 60:.0f} minutes."
             )
             self._journal.notice("node_left_out", "Node", detail, node=node)
-        if not policy.should_restart(failure.cause, history.failures_in_a_row, elastic):
+        if history.failures_in_a_row > elastic.max_restarts:
             raise RunFailed(
                 f"{failure.detail} That is {history.failures_in_a_row} in a row with no new step, "
                 f"and elastic.max_restarts is {elastic.max_restarts}."

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from orchestrator.config.places import is_url, scratch
 from orchestrator.config.schema import Config
 from orchestrator.config.words import counted
 from orchestrator.data import cache, corpus
@@ -31,8 +32,9 @@ class Tokens(NamedTuple):
 
 def tokenise(config: Config, model: "Model", folder: RunFolder | None, display: Display) -> Tokens:
     data = config.data
-    own = Path(config.run.dir, "tokens") if config.run.dir else PREPARED
-    root = Path(data.cache_dir or (folder.path / "tokens" if folder else own))
+    run = config.run.dir
+    own = (scratch(run) if is_url(run) else Path(run)) / "tokens" if run else PREPARED
+    root = Path(data.cache_dir or own)
     recipe = Recipe(data, model.tokenizer, model.text_config.vocab_size, root.resolve())
     version = cache.VERSION
     if folder:
@@ -49,7 +51,9 @@ def tokenise(config: Config, model: "Model", folder: RunFolder | None, display: 
         )
     if held_out and not Sequences(held_out, held_out=True).has_a_target:
         raise UserError(
-            f"data.eval_fraction={data.eval_fraction} holds out no target. Raise it, or add rows."
+            f"data.eval_fraction={data.eval_fraction} holds out no target. "
+            "It takes the last rows of each file, "
+            "and never the first. Raise it, or set data.eval_path."
         )
     tokens = Tokens(trained, held_out)
     _describe(recipe, tokens, display)
@@ -92,6 +96,9 @@ def _describe(recipe: Recipe, tokens: Tokens, display: Display) -> None:
             f"Of {counted(counts['rows'], 'row')}, {counts['cut']:,} cut at data.seq_len and "
             f"{counts['without_target']:,} without a target"
         )
+    if counts["shortened"]:
+        rows = counted(counts["shortened"], "row")
+        lines.append(f"The chat template leaves out the tools or the last reasoning of {rows}")
     if counts["conversations"] and not recipe.tokenizer.own_template:
         lines.append("The tokenizer has no chat template, so it is given a plain one")
     if tokens.held_out:

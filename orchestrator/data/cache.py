@@ -26,7 +26,7 @@ from strategies import UserError
 VERSION = 2
 PACKED_AT_ONCE = {1: sys.maxsize, 2: 2**16}
 TOKENISED_AT_ONCE = {1: 64 * 2**20, 2: formats.BATCH_CHARACTERS}
-"""All that the versions differ in: spans, and characters of a text file. A run keeps its own."""
+"""Spans, and characters of a text file. A run keeps its version. The first read no masks."""
 ABOUT = "about.json"
 WORTH_PROCESSES = 2 * 2**20
 """Bytes of files."""
@@ -99,11 +99,11 @@ class Recipe:
         self, draft: Path, version: int, pool: Pool, progress: Callable[[int], None]
     ) -> None:
         data, seq_len = self.data, int(self.data.seq_len)
-        encoder = Encoder(self.tokenizer, self.vocabulary, seq_len, data.text_field)
+        encoder = Encoder(self.tokenizer, self.vocabulary, seq_len, data.text_field, version > 1)
         places: deque[tuple[int, int]] = deque()
         documents = [0] * sum(self._groups)
         counts: Counter[str] = Counter()
-        sample = None
+        sample, dialogues = None, set()
         with (draft / "tokens").open("wb") as tokens, (draft / "ends").open("wb") as ends:
             for encoded in pool(encoder, self._batches(version, places)):
                 ends.write((encoded.ends + counts["tokens"]).tobytes())
@@ -112,13 +112,14 @@ class Recipe:
                 sample = sample or encoded.sample
                 number, done = places.popleft()
                 documents[number] += len(encoded.ends)
+                dialogues |= {number} if encoded.sample else set()
                 progress(done)
         self._refuse_if_nothing_is_taught(counts)
 
         every_end = np.memmap(draft / "ends", "<i8", mode="r")
         fraction = 1 if self.all_held_out else data.eval_fraction or 0
         window = PACKED_AT_ONCE[version] if data.pack else None
-        splits = index.split(every_end, documents, fraction, whole=bool(sample))
+        splits = index.split(every_end, documents, fraction, dialogues)
         groups = index.write(draft, every_end, splits, self._groups, seq_len, window)
         (draft / "ends").unlink()
         about = {"version": version, "counts": counts, "sample": sample, "groups": groups}

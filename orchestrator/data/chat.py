@@ -58,6 +58,17 @@ class Template:
             labels.append(token if spans and stop > spans[0].start else IGNORED)
         return ids, labels
 
+    def loses_something(self, conversation: Conversation) -> bool:
+        """Whether the template leaves out the tools, or the last answer's reasoning."""
+        messages, _, tools = conversation
+        thought, has_one, _ = messages[-1]["content"].partition("</think>")
+        if not tools and not has_one:
+            return False
+        text = self._render(messages, tools)
+        if tools and text == self._render(messages):
+            return True
+        return bool(has_one) and thought.replace("<think>", "").strip() not in text
+
     def _with_targets(self, conversation: Conversation) -> tuple[str, list[range]]:
         messages, taught, tools = conversation
         marked = [m if m["role"] == "assistant" else _marked(m, n) for n, m in enumerate(messages)]
@@ -75,8 +86,13 @@ class Template:
         others = [n for n, message in enumerate(messages) if message["role"] != "assistant"]
         for before, after in zip(others, [*others[1:], len(messages)], strict=False):
             if before not in gaps:
-                raise UserError(f"the chat template leaves out {messages[before]['role']} turns.")
-            if not taught.isdisjoint(range(before + 1, after)):
+                raise UserError(
+                    f"the chat template leaves out its {messages[before]['role']} turn. "
+                    "Put that text into a user's turn, or set model.tokenizer to another."
+                )
+            if taught.intersection(range(before + 1, after)):
+                if any(messages[n].get("weight") == 0 for n in range(before + 1, after)):
+                    raise UserError("assistant turns that follow each other must have one weight.")
                 gap = gaps[before]
                 begin = self._past_opener(text, gap, marked[: before + 1], tools)
                 if (end := self._end_of_turn(text, begin, gap.stop)) is None:
@@ -93,7 +109,10 @@ class Template:
             opener = MARK.split(self._render(earlier, tools, prompting=True))[-1].lstrip()
             self._opener_after_user = opener if after_user else self._opener_after_user
         rest = text[gap.start : gap.stop].lstrip()
-        return gap.stop - len(rest) + len(commonprefix([rest, opener]))  # noqa: RUF071
+        common = commonprefix([rest, opener])  # noqa: RUF071
+        if common != opener:  # it goes on, as with <think>: a part of that is only chance
+            common = re.sub(r"<[^>]*$", "", common)
+        return gap.stop - len(rest) + len(common)
 
     def _end_of_turn(self, text: str, begin: int, stop: int) -> int | None:
         """None where the conversation ends with nothing that would stop the model."""

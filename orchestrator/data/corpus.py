@@ -31,7 +31,13 @@ def python_documentation() -> list[Record]:
 
 def look_over(data: DataConfig) -> None:
     """Finds the usual mistakes in a moment, before anything slow is started."""
-    for source in (*locate(data.path), *locate(data.eval_path, held_out=True)):
+    trained, held_out = locate(data.path), locate(data.eval_path, held_out=True)
+    for name in sorted({f.name for f in files_of(trained)} & {f.name for f in files_of(held_out)}):
+        raise UserError(
+            f"{name} is in both data.path and data.eval_path. Name the files apart, "
+            "or hold the end of each out with data.eval_fraction."
+        )
+    for source in (*trained, *held_out):
         for file in source.files[:FILES_LOOKED_OVER]:
             first = islice(formats.batches(file, data), 2)
             found = [rows.document(r, data.text_field) for batch in first for r in batch.records]

@@ -34,9 +34,10 @@ class Encoder:
     vocabulary: int
     seq_len: int
     text_field: str
+    reads_masks: bool = True
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
-        documents = [rows.document(record, self.text_field) for record in records]
+        documents = [rows.document(record, self.text_field, self.reads_masks) for record in records]
         texts = iter(self.tokenizer.encode([d for d in documents if isinstance(d, Piece)]))
         kept: list[Tokens] = []
         counts: Counter[str] = Counter()
@@ -74,6 +75,7 @@ class Encoder:
             counts["conversations"] += 1
             try:
                 ids, labels = self.tokenizer.template.encode(conversation)
+                counts["shortened"] += self.tokenizer.template.loses_something(conversation)
             except UserError as error:
                 raise UserError(f"{origin}: {error}") from None
         counts["cut"] += len(ids) > self.seq_len

@@ -1,8 +1,10 @@
 """Streaming the records of a file, whatever its format. What they mean is for `rows` to say."""
 
+import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -20,6 +22,10 @@ ROW_LIMIT = 64 * 2**20
 BATCH_CHARACTERS = 2**20
 LINES_ABOVE_A_HEADER = 20
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+
+
+_Line = tuple[int, str, list[str]]
+"""Its number, a delimiter, and the cells that this gives."""
 
 
 class Batch(NamedTuple):
@@ -49,7 +55,9 @@ def _records(raw: Any, file: DataFile, data: DataConfig, piece: int) -> Iterator
         return _columnar(raw, file, data.text_field)
     encoding = data.encoding or json.detect_encoding(raw.read(4))
     raw.seek(0)
-    text = io.TextIOWrapper(raw, encoding)
+    text = io.TextIOWrapper(
+        raw, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    )
     if file.kind == "text":
         return _pieces(text, file.name, piece)
     if file.kind == "rows":
@@ -91,9 +99,9 @@ def _pieces(text: IO[str], name: str, size: int) -> Iterator[Record]:
 
 def _json(text: IO[str], name: str) -> Iterator[Record]:
     """Lines are left unparsed, so that many processes can share that work."""
-    start = text.read(4096).lstrip()
+    first, is_whole, _ = (start := text.read(4096).lstrip()).partition("\n")
     text.seek(0)
-    if start.startswith("[") or start.partition("\n")[0].strip() == "{":
+    if start.startswith("[") or (is_whole and re.fullmatch(r"\{(.*[^}\s]\s*[,{[])?\s*", first)):
         yield from _json_stream(text, name, "item" if start.startswith("[") else "")
         return
     for number, line in enumerate(_lines(text, name), 1):
@@ -138,6 +146,7 @@ def _table(lines: Iterator[str], file: DataFile, text_field: str) -> Iterator[Re
     if not headers:
         return
     known = [header for header in headers if rows.has_shape(header[2], text_field)]
+    known = [header for header in known if not _is_in_a_table(header, headers)]
     skipped, delimiter, names = min(known or headers, key=lambda h: (h[0], -len(h[2])))
     if not known:
         raise rows.unknown_columns(f"{file.name}, line {skipped + 1}", names, text_field)
@@ -153,6 +162,8 @@ def _table(lines: Iterator[str], file: DataFile, text_field: str) -> Iterator[Re
             raise UserError(f"{origin} is not valid ({error}). {quoting}") from None
         if cells is None:
             return
+        if file.kind == "tsv" and any(_is_swallowed(cell, len(names)) for cell in cells):
+            raise UserError(f"{origin} opens a quote that takes in the next row. {quoting}")
         if any(map(str.strip, cells[len(names) :])):
             raise UserError(
                 f"{origin} has {len(cells)} cells, and the header {len(names)}. {quoting}"
@@ -160,6 +171,18 @@ def _table(lines: Iterator[str], file: DataFile, text_field: str) -> Iterator[Re
         if any(map(str.strip, cells)) and cells != names:  # files that were joined repeat it
             row = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
             yield Record(origin, row, sum(map(len, cells)))
+
+
+def _is_in_a_table(line: _Line, lines: list[_Line]) -> bool:
+    """Whether the line above is as full. A known name is then only some row's value."""
+    number, delimiter, cells = line
+    above = [other for n, d, other in lines if (n, d) == (number - 1, delimiter)]
+    return len(cells) > 1 and any(len(other) == len(cells) and all(other) for other in above)
+
+
+def _is_swallowed(cell: str, columns: int) -> bool:
+    """Many write TSV with no quoting. A cell that begins with a quote then runs on."""
+    return columns > 1 and any(line.count("\t") == columns - 1 for line in cell.split("\n")[1:])
 
 
 def _columnar(raw: IO[bytes], file: DataFile, text_field: str) -> Iterator[Record]:

@@ -1,7 +1,7 @@
 """Which stretches of a cache's tokens make each sequence. Written a window at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
@@ -26,18 +26,20 @@ class Split(NamedTuple):
     held_out: range
 
 
-def split(ends: Ends, documents: Sequence[int], fraction: float, *, whole: bool) -> list[Split]:
-    """The last rows of each file are held out. Of a lone one, the last tokens, unless `whole`."""
+def split(
+    ends: Ends, documents: Sequence[int], fraction: float, dialogues: Container[int]
+) -> list[Split]:
+    """The last rows of each file are held out. Of a lone text, the last tokens."""
 
     def start_of(document: int) -> int:
         return int(ends[document - 1]) if document else 0
 
     splits = []
-    for first, last in pairwise([0, *accumulate(documents)]):
+    for number, (first, last) in enumerate(pairwise([0, *accumulate(documents)])):
         start, stop, count = start_of(first), start_of(last), last - first
         if fraction == 1:
             border = start
-        elif count == 1 and not whole:
+        elif count == 1 and number not in dialogues:
             border = stop - round((stop - start) * fraction)
         else:
             border = start_of(last - min(math.ceil(round(count * fraction, 6)), max(count - 1, 0)))

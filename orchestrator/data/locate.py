@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 from fsspec.core import url_to_fs
 from fsspec.implementations.zip import ZipFileSystem
 
-from orchestrator.config.places import is_hub_id
+from orchestrator.config.places import check_bucket, is_hub_id, place
 from strategies import UserError
 
 Kind = Literal["text", "rows", "csv", "tsv", "parquet", "arrow"]
@@ -29,7 +29,7 @@ NOT_DATA = re.compile(
     r"(.*/)?([.][^/]*|__MACOSX/.*|[.][^/]*/.*|(README|LICEN[CS]E)[^/]*"
     r"|(dataset_infos?|dataset_dict|state)[.]json)"
 )
-TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+TRAINING = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
 HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
@@ -118,7 +118,9 @@ def reading(name: str) -> Iterator[None]:
 
 def _source(path: str, held_out: bool) -> Source:
     url = f"hf://datasets/{path}" if is_hub_id(path) else path
-    store, inner = url_to_fs(url)
+    check_bucket(url)
+    options = getattr(place(url), "storage_options", {}) if url.startswith("s3://") else {}
+    store, inner = url_to_fs(url, **options)
     prefix = url.partition("://")[0] + "://" if "://" in url and not _is_web(url) else ""
     try:
         facts = store.info(inner)

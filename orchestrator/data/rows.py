@@ -1,7 +1,10 @@
 """What a record means: text, token ids, one exchange or a conversation."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 from orchestrator.data.conversation import Conversation, as_text, from_json, read_conversation
@@ -12,7 +15,7 @@ EXCHANGES = (
     *(("prompt", "completion"), ("prompt", "response"), ("prompt", "answer")),
     *(("question", "answer"), ("instruction", "output"), ("instruction", "response")),
 )
-EXTRAS = ("labels", "input", "context", "system", "tools")
+EXTRAS = ("labels", "input", "context", "system", "tools", "history", "attention_mask")
 
 
 class Piece(NamedTuple):
@@ -51,7 +54,7 @@ def _plain(name: str) -> str:
 
 
 def _shapes(text_field: str) -> list[tuple[str, ...]]:
-    """Of two that a row has, the earlier counts. The column that the user has named comes first."""
+    """Of two that a row has, the earlier counts."""
     named = _plain(text_field)
     usual: list[tuple[str, ...]] = [*((name,) for name in CONVERSATIONS), *EXCHANGES]
     chosen = [shape for shape in usual if shape[0] == named]
@@ -73,11 +76,12 @@ def unknown_columns(origin: str, columns: Iterable[str], text_field: str) -> Use
     others = ", messages, prompt and completion, question and answer, instruction and output,"
     return UserError(
         f"{origin} has no column {text_field}{others * (text_field == 'text')} or input_ids. "
-        f"It has: {found}. Set data.text_field to the column with the text or the conversation."
+        f"It has: {found}. Set data.text_field to the column with the text or the conversation. "
+        "Rows that are nested in another object must be saved on their own."
     )
 
 
-def document(record: Record, text_field: str) -> Document | None:
+def document(record: Record, text_field: str, reads_masks: bool = True) -> Document | None:
     """None for a row with nothing in it."""
     if isinstance(record.value, Piece):
         return record.value
@@ -86,6 +90,7 @@ def document(record: Record, text_field: str) -> Document | None:
         raise unknown_columns(record.origin, given, text_field)
     row = {_plain(name): cell for name, cell in given.items()}
     row |= {_plain(text_field): given[text_field]} if text_field in given else {}
+    row |= {} if reads_masks else {"attention_mask": None}
     filled = {name: cell for name, cell in row.items() if not _is_blank(cell)}
     try:
         for shape in _shapes(text_field):
@@ -114,6 +119,7 @@ def _object(record: Record) -> dict[str, Any]:
 
 
 def _read(shape: tuple[str, ...], row: dict[str, Any]) -> Document:
+    row |= {name: _turns_or_text(row[name]) for name in shape if name in row and name != "text"}
     name, cell = shape[0], row.get(shape[0])
     if name == "input_ids":
         return _tokens(row)
@@ -124,16 +130,31 @@ def _read(shape: tuple[str, ...], row: dict[str, Any]) -> Document:
     return Piece(as_text(cell, name))
 
 
+def _turns_or_text(cell: Any) -> Any:
+    """A table has a conversation as JSON."""
+    if isinstance(cell, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"', cell):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
 def _exchange(asks: str, answers: str, row: dict[str, Any]) -> Exchange | Conversation:
     if isinstance(turns := row.get(asks), list):
         reply = row.get(answers, "")
         reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]
         return read_conversation(asks, [*turns, *reply], row, first_taught=len(turns))
-    parts = (asks, "input", "context") if asks == "instruction" else (asks,)
+    parts = (asks, "input", "context") if asks == "instruction" else ("context", asks, "input")
     prompt = "\n\n".join(as_text(row[name], name) for name in parts if name in row)
     answer = as_text(row.get(answers), answers)
-    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-    conversation = read_conversation(asks, turns, row)
+    earlier = from_json(row.get("history", []), "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
+        raise UserError("history must be a list of [question, answer] pairs.")
+    turns = [
+        {"role": role, "content": content}
+        for pair in (*earlier, (prompt, answer))
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    conversation = read_conversation(asks, turns, row, first_taught=len(turns) - 1)
     before = "\n\n".join(turn["content"] for turn in conversation.messages[:-1])
     return Exchange(conversation, before + "\n" * (answers != "completion"), answer)
 
@@ -146,6 +167,9 @@ def _tokens(row: dict[str, Any]) -> Tokens:
             f"it has {len(ids)} input_ids and {len(labels)} labels. "
             f"Give one label for each token, unshifted, with {IGNORED} where there is no loss."
         )
+    mask = _whole_numbers(row.get("attention_mask", []), "attention_mask")
+    if len(mask) == len(ids):
+        return Tokens(list(compress(ids, mask)), list(compress(labels, mask)))
     return Tokens(ids, labels)
 
 

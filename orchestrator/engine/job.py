@@ -1,9 +1,12 @@
 """What the driver and a rank tell each other. Nothing here needs torch."""
 
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
 from orchestrator.state.shelf import Progress, Shelf
 
@@ -40,7 +43,22 @@ class Job:
 
     @property
     def offload_folder(self) -> Path:
-        return Path(self.config.strategy.offload_dir or self.config.run.dir or "")
+        folder = self.config.strategy.offload_dir or self.config.run.dir or ""
+        return Path(tempfile.gettempdir() if is_url(folder) else folder)
+
+    @property
+    def folders(self) -> list[Path]:
+        """That each worker reads, and that can be sent to it."""
+        return list(dict.fromkeys(filter(None, (self.tokens, self.held_out, self.start.weights))))
+
+    def moved(self, where: Mapping[Path | None, Path]) -> "Job":
+        """With those folders where this node has them."""
+        start = replace(self.start, weights=where.get(self.start.weights, self.start.weights))
+        tokens, held_out = (
+            where.get(self.tokens, self.tokens),
+            where.get(self.held_out, self.held_out),
+        )
+        return replace(self, start=start, tokens=tokens, held_out=held_out)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Loop:
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
         self._saved_at = time.monotonic() - self.unsaved_seconds
-        self._is_protected = False
+        self._is_protected = self._is_owed = False
         with Saver(trainer, self.report) as saver:
             while trainer.progress.step < trainer.job.steps:
                 metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
@@ -82,6 +82,10 @@ class Loop:
         # With no vault, a checkpoint is the only way to carry the state to the next plan.
         carries = is_last or (asked.pause and not self.snapshots)
         due = asked.save or asked.stop or bool(every and progress.step % every == 0)
+        # A store may be down for long. A save then waits its turn, and training does not wait.
+        is_busy = job.shelf.may_be_down and (asked.still_writing or saver.is_unsealed)
+        due, self._is_owed = due or self._is_owed, (due or self._is_owed) and is_busy
+        due &= asked.stop or not (is_busy or (job.shelf.may_be_down and asked.pause))
         # After a bad step the weights are suspect, and must not push good checkpoints out.
         begins = carries or (due and not progress.bad_steps)
         if not asked.still_writing:
@@ -90,7 +94,7 @@ class Loop:
             in_background = self.saves_in_background and not leaves
             saver.begin(job.shelf.draft(progress.step, self.attempt), in_background=in_background)
             self._saved_at = time.monotonic()
-        elif leaves:
+        elif leaves and not (is_busy and asked.pause):
             saver.finish()
 
     def _snapshot(self, asked: Requests) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from strategies import UserError
+from strategies.skeleton import skeleton
 
 PREFIX = "own.0."
 
@@ -48,6 +49,7 @@ class OwnModel(nn.Module):
     """Gives any module what the engine asks of a `transformers` model."""
 
     _supports_sdpa = _supports_attention_backend = False
+    keeps_frozen = True
 
     def __init__(self, config: OwnConfig, module: Any) -> None:
         super().__init__()
@@ -66,10 +68,11 @@ class OwnModel(nn.Module):
         return self.own[0]
 
     def get_input_embeddings(self) -> nn.Module:
-        for module in self.modules():
-            if isinstance(module, nn.Embedding):
-                return module
-        raise UserError("The model of model.factory needs a torch.nn.Embedding for its tokens.")
+        """Of several, the nearest in size to the vocabulary."""
+        found = [module for module in self.modules() if isinstance(module, nn.Embedding)]
+        if not found:
+            raise UserError("The model of model.factory needs a torch.nn.Embedding for its tokens.")
+        return min(found, key=lambda one: abs(one.num_embeddings - self.config.vocab_size))
 
     def get_output_embeddings(self) -> nn.Module | None:
         heads = [m for m in self.modules() if isinstance(m, nn.Linear)]
@@ -96,6 +99,13 @@ def own_config(factory: str) -> OwnConfig:
         ) from None
     if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, 2):
         raise UserError(f"The model of {factory} must return logits as [rows, tokens, vocabulary].")
+    buffers, saved = dict(model.named_buffers()), model.state_dict()
+    for name, buffer in skeleton(config).named_buffers():
+        if name not in saved and not torch.equal(buffer, buffers[name]):
+            raise UserError(
+                f"The buffer {name.removeprefix(PREFIX)} is random, so it must be persistent."
+            )
+    config.vocab_size = logits.shape[-1]
     words, width = model.get_input_embeddings().weight.shape  # type: ignore[misc]
     config.vocab_size, config.hidden_size = min(logits.shape[-1], words), width
     inner = getattr(model.own[0], "config", None)

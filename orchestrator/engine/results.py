@@ -33,8 +33,10 @@ def write_adapter(
     model: Model, start: Start, checkpoint: Path, config: Config, folder: Path, *, for_chat: bool
 ) -> None:
     assert start.lora
-    base = config.model.path if start.weights else None
-    save_adapter(start.lora, model.config, Checkpoint(checkpoint), folder, base, model.commit)
+    base = config.model.path if start.weights and not start.loads_weights else None
+    save_adapter(
+        start.lora, model.config, Checkpoint(checkpoint), folder, base, base and model.commit
+    )
     model.tokenizer.save(folder, for_chat=for_chat)
     _write_generation_config(model, folder, for_chat=for_chat)
 

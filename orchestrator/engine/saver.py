@@ -1,12 +1,13 @@
 """Writing a rank's part of a checkpoint, while training goes on if there is memory for a copy."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -28,23 +29,32 @@ class Saver:
         self._copies: list[tuple[Box, Box]] = []
         self._work: Future[None] | None = None
         self._unsealed: Saved | None = None
-        self._closed = False
+        self._closed = threading.Event()
 
     def __enter__(self) -> "Saver":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
+        self._closed.set()
         self._thread.shutdown()
 
     def begin(self, draft: Path, *, in_background: bool) -> None:
         self.finish()
         self._unsealed = Saved(draft, self._trainer.progress)
-        boxes = self._copied() if in_background else self._trainer.boxes(once=True)
-        wanted = takewhile(lambda _: not self._closed, boxes)
-        self._submit(checkpoint.write_boxes, draft, self._grid.rank, wanted)
+        copies = self._copied() if in_background else None
+
+        def write() -> None:
+            boxes = self._trainer.boxes(once=True) if copies is None else copies
+            wanted = takewhile(lambda _: not self._closed.is_set(), boxes)
+            checkpoint.write_boxes(draft, self._grid.rank, wanted)
+
+        self._submit(write)
         if not in_background:
             self.finish()
+
+    @property
+    def is_unsealed(self) -> bool:
+        return bool(self._unsealed)
 
     def is_writing(self) -> bool:
         if self._work and self._work.done():
@@ -54,7 +64,7 @@ class Saver:
     def all_have_written(self) -> None:
         saved, self._unsealed = self._unsealed, None
         if saved and self._grid.rank == 0:
-            self._submit(self._seal, saved.draft, saved)
+            self._submit(partial(self._seal, saved))
 
     def finish(self) -> None:
         self._wait()
@@ -63,19 +73,21 @@ class Saver:
             self.all_have_written()
             self._wait()
 
-    def _seal(self, draft: Path, saved: Saved) -> None:
-        checkpoint.seal(draft, self._grid.layout.gpus)
+    def _seal(self, saved: Saved) -> None:
+        checkpoint.seal(saved.draft, self._grid.layout.gpus)
         self._report(saved)
 
-    def _submit(self, work: Callable[..., None], draft: Path, *args: Any) -> None:
-        self._work = self._thread.submit(_plainly(draft)(work), draft, *args)
+    def _submit(self, work: Callable[[], None]) -> None:
+        shelf = self._trainer.job.shelf
+        patiently = _plainly(shelf.folder)(shelf.patiently)
+        self._work = self._thread.submit(patiently, work, self._closed.wait)
 
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work:
             work.result()
 
-    def _copied(self) -> Iterator[Box]:
+    def _copied(self) -> list[Box]:
         """So that the next step cannot change what is being written. The memory is used again."""
         self._copies = self._copies or [
             (box, replace(box, data=torch.empty_like(box.data, device="cpu")))
@@ -83,15 +95,15 @@ class Saver:
         ]
         for box, copy in self._copies:
             copy.data.copy_(box.data)
-        return (copy for _, copy in self._copies)
+        return [copy for _, copy in self._copies]
 
 
 @contextmanager
-def _plainly(draft: Path) -> Iterator[None]:
+def _plainly(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise TrainingError(
-            f"Cannot write a checkpoint to {draft.parent}: {error.strerror}. "
-            "The earlier ones are intact. Make room, and resume."
+            f"Cannot write a checkpoint to {folder}: {error.strerror}. "
+            "The earlier ones are intact. Mend that, and resume."
         ) from None

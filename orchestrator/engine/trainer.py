@@ -75,7 +75,7 @@ class Trainer:
         for stage in self.stages:
             fix_frequencies(stage.model, job.seq_len)
             for layer in stage.layers:
-                layer.register_forward_hook(lambda *_: self.meter.sample())
+                layer.register_forward_hook(self._after_a_layer)
 
     def boxes(self, *, moments: bool = True, once: bool = False) -> Iterator[Box]:
         """This rank's state. With `once`, the ranks together give each box a single time."""
@@ -95,11 +95,26 @@ class Trainer:
             for box in chain(self._fixed, () if origin else self.boxes(moments=False)):
                 start.fill(box)
                 self._store.release(box.data)
-        if origin:
-            saved = origin if isinstance(origin, Snapshot) else Checkpoint(origin)
-            saved.fill_all(self.boxes())
-        first = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
-        self.progress, self.is_intact = saved.progress if origin else first, True
+        if isinstance(origin, Snapshot):
+            self._load(origin)
+        elif origin:
+            self.job.shelf.patiently(lambda: self._load(Checkpoint(origin)), self._wait)
+        else:
+            self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
+        self.is_intact = True
+
+    def _load(self, saved: Snapshot | Checkpoint) -> None:
+        saved.fill_all(self.boxes())
+        self.progress = saved.progress
+
+    def _wait(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return self._halted()
+
+    def _after_a_layer(self, *_: object) -> None:
+        self.meter.sample()
+        if self._halted():  # a long step need not run on to its next collective
+            raise Halted
 
     def step(
         self, asked: Requests, before_evaluating: Callable[[], None] = lambda: None

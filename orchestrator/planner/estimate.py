@@ -87,6 +87,15 @@ class Estimate:
     def tokens_per_second(self) -> float:
         return self.work.global_batch * self.work.seq_len / self.step_seconds
 
+    def mfu(self, tokens_per_second: float) -> float:
+        """The model's own arithmetic over the GPUs' peak. Recompute and masked pairs aside."""
+        model, floor = self.work.model, self.pool.floor
+        weights = sum(model.active or model.layers) + model.width * model.vocabulary
+        attention = 6 * len(model.layers) * model.attention_width * self.work.seq_len
+        is_half = self.work.number(virtual=floor.virtual) == 2
+        peak = self.layout.gpus * (floor.speeds.tensor if is_half else floor.speeds.fp32)
+        return ((4 if model.adapters else 6) * weights + attention) * tokens_per_second / peak
+
     @property
     def links(self) -> Links:
         return self._speed.links

@@ -14,6 +14,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
+from orchestrator.config.places import is_url
 from orchestrator.config.words import in_bytes
 
 SECONDS_BETWEEN_LINES = 5
@@ -39,6 +40,9 @@ class Display:
 
     def say(self, text: str, topic: str = "") -> None:
         self._console.print(f"{topic:<7} {text}".replace("\n", f"\n{'':8}") if topic else text)
+
+    def relay(self, text: str) -> None:
+        self._console.out(text, end="")
 
     @property
     def _is_live(self) -> bool:
@@ -126,6 +130,8 @@ class Display:
 
 
 def short(path: Path) -> str:
+    if is_url(str(path)):
+        return str(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

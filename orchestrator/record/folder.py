@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,40 +13,42 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.job import lasting_folder
+from orchestrator.config.places import is_url, place, reaching, scratch
 from orchestrator.config.resume import RUN_MARKER, SAVED_CONFIG
 from orchestrator.config.schema import Config
-from orchestrator.config.values import from_yaml, to_yaml
+from orchestrator.config.values import Values, changed, from_yaml, to_yaml
+from orchestrator.record.mirror import RECORDS, Mirror
 from strategies import UserError
 
 VERSION = 1
-LOCK = ".lock"
-OUR_NAMES = (
-    SAVED_CONFIG,
-    "plan.json",
-    "metrics.jsonl",
-    "events.jsonl",
-    "checkpoints",
-    "model",
-    "adapter",
-)
+LOCK, REPORT, INPUTS = ".lock", "report.html", "inputs"
+OUR_NAMES = (*RECORDS[:-1], "checkpoints", "model", "adapter")
+SENT_TOO = (INPUTS, "tensorboard", "model", "adapter")
 
 
 class RunFolder:
     """Only the driver writes here, apart from the ranks' drafts of checkpoints."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, mirror: Mirror | None = None) -> None:
+        self.path, self.mirror = path, mirror
+        self.home: Path = mirror.home if mirror else path
+        """Where the user looks. For a run in an object store, `path` is a local copy."""
+        self.stand_ins: Values = {}
+        """The paths that the user gave, by key, where the run's own copies stand in."""
         self.saved_config: Config | None = None
         self.facts: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
         """What run.json holds."""
         if (path / RUN_MARKER).exists():
             self.facts = json.loads((path / RUN_MARKER).read_bytes())
             if (version := self.facts["version"]) != VERSION:
-                raise UserError(f"{path} has format {version}. Upgrade orchestrator to open it.")
+                raise UserError(
+                    f"{self.home} has format {version}. Upgrade orchestrator to open it."
+                )
             self.saved_config = from_yaml(path / SAVED_CONFIG)
-        elif taken := [name for name in OUR_NAMES if _holds_something(path / name)]:
+        elif taken := [name for name in OUR_NAMES if _holds_something(self.home / name)]:
             raise UserError(
-                f"{path} is not a run, and its {taken[0]} would be overwritten. "
+                f"{self.home} is not a run, and its {taken[0]} would be overwritten. "
                 "Choose another run.dir."
             )
 
@@ -56,24 +59,31 @@ class RunFolder:
 
         A folder that is made here is removed again if no run begins in it.
         """
-        name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
-        path = Path(wanted or f"runs/{name}").resolve()
+        url = wanted if wanted and is_url(wanted) else None
+        path = (
+            scratch(url) if url else (lasting_folder() / (wanted or f"runs/{new_name()}")).resolve()
+        )
         new = [folder for folder in (path, *path.parents) if not folder.exists()]
         try:
             path.mkdir(parents=True, exist_ok=True)
             lock = (path / LOCK).open("a")
         except OSError as error:
             raise UserError(f"Cannot write to {path}: {error.strerror}. Set run.dir.") from None
-        with lock:
+        with lock, ExitStack() as stack:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(
-                    f"The run in {path} is still going, under another driver. "
+                    f"The run in {url or path} is still going, under another driver. "
                     "Stop that one first, or choose another run.dir."
                 ) from None
             try:
-                yield cls(path)
+                if mirror := Mirror(url, path) if url else None:
+                    mirror.fetch_records()
+                    stack.enter_context(mirror.leased())
+                    for name in SENT_TOO:  # what is here may be of an earlier run at that URL
+                        shutil.rmtree(path / name, ignore_errors=True)
+                yield cls(path, mirror)
             finally:
                 if new and not (path / RUN_MARKER).exists():
                     shutil.rmtree(path)
@@ -83,16 +93,28 @@ class RunFolder:
 
     @staticmethod
     def is_one(path: str | None) -> bool:
-        return bool(path and Path(path, RUN_MARKER).is_file())
+        with reaching(path):
+            return bool(path and (place(path) / RUN_MARKER).is_file())
 
     @classmethod
-    def existing(cls, path: str | None) -> "RunFolder":
+    @contextmanager
+    def existing(cls, path: str | None) -> Iterator["RunFolder"]:
         """Without its lock."""
         if not path:
             raise UserError("Name the run with run.dir=FOLDER.")
         if not cls.is_one(path):
             raise UserError(f"{path} is not a run: it has no {RUN_MARKER}. Check run.dir.")
-        return cls(Path(path))
+        if not is_url(path):
+            yield cls(Path(path))
+            return
+        with tempfile.TemporaryDirectory() as local, reaching(path):
+            (mirror := Mirror(path, Path(local))).fetch_records()
+            yield cls(Path(local), mirror)
+
+    def send(self, *names: str) -> None:
+        """To the object store, if the run lives in one. With no names, all that a run writes."""
+        if self.mirror:
+            self.mirror.send(*names or (INPUTS, *RECORDS, "tensorboard", REPORT))
 
     @property
     def run_id(self) -> str:
@@ -102,18 +124,19 @@ class RunFolder:
         """Refuses to go on with other tokens than those that the run began with."""
         if self.facts.setdefault("tokens", tokens) != tokens:
             raise UserError(
-                f"The data or the tokenizer has changed since the run in {self.path} began "
+                f"The data or the tokenizer has changed since the run in {self.home} began "
                 f"(its tokens were {self.facts['tokens']}, and now are {tokens}). "
                 "Put the earlier files back, or start a new run in another run.dir."
             )
 
     def begin(self, config: Config) -> None:
         """From here on the folder is a run, which can be resumed."""
-        self._replace(SAVED_CONFIG, to_yaml(config))
-        self._replace(RUN_MARKER, json.dumps(self.facts, indent=2))
+        self.saved_config = changed(config, self.stand_ins)
+        self.replace(SAVED_CONFIG, to_yaml(self.saved_config))
+        self.replace(RUN_MARKER, json.dumps(self.facts, indent=2))
 
     def write_plan(self, plan: dict[str, Any]) -> None:
-        self._replace("plan.json", json.dumps(plan, indent=2))
+        self.replace("plan.json", json.dumps(plan, indent=2))
 
     def event(self, step: int, kind: str, **fields: Any) -> None:
         self._append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, **fields})
@@ -123,15 +146,15 @@ class RunFolder:
         self._append("metrics.jsonl", {k: v if math.isfinite(v) else None for k, v in line.items()})
 
     def loss_at(self, step: int) -> float | None:
-        lines = self._lines("metrics.jsonl", f'{{"step": {step},')
+        lines = self.lines("metrics.jsonl", f'{{"step": {step},')
         return lines[-1]["loss"] if lines else None
 
     def last_checkpoint(self) -> str | None:
         """Where the run last saved, whether or not that is still there."""
-        lines = self._lines("events.jsonl", '"kind": "checkpoint"')
+        lines = self.lines("events.jsonl", '"kind": "checkpoint"')
         return lines[-1]["path"] if lines else None
 
-    def _lines(self, name: str, marker: str) -> list[dict[str, Any]]:
+    def lines(self, name: str, marker: str = "") -> list[dict[str, Any]]:
         found = []
         with suppress(FileNotFoundError), (self.path / name).open() as file:
             for line in (line for line in file if marker in line):
@@ -142,7 +165,7 @@ class RunFolder:
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
         """An empty folder, whose files go to `name` if the block finishes. Other files stay."""
-        draft, folder = self.path / f".{name}-draft", self.path / name
+        draft, folder = self.path / ".draft", self.path / name
         with (self.path / f"{LOCK}-results").open("a") as lock, ExitStack() as stack:
             fcntl.flock(lock, fcntl.LOCK_EX)  # `export` may run beside the driver
             shutil.rmtree(draft, ignore_errors=True)
@@ -150,13 +173,14 @@ class RunFolder:
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
             yield draft
             if not folder.exists():
+                folder.parent.mkdir(parents=True, exist_ok=True)
                 draft.rename(folder)
             for file in [file for file in draft.rglob("*") if file.is_file()]:
                 (target := folder / file.relative_to(draft)).parent.mkdir(exist_ok=True)
                 file.replace(target)
 
-    def _replace(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}.draft"
+    def replace(self, name: str, text: str) -> None:
+        draft = self.path / f".{name}.{os.getpid()}.draft"
         draft.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
         draft.replace(self.path / name)
 
@@ -164,6 +188,10 @@ class RunFolder:
         with (self.path / name).open("ab+") as file:
             torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
             file.write((b"\n" if torn else b"") + json.dumps(line).encode() + b"\n")
+
+
+def new_name() -> str:
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
 def _holds_something(path: Path) -> bool:

@@ -8,6 +8,8 @@ import json
 import os
 import pickle
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,17 +17,17 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from orchestrator.config.places import is_url
 from orchestrator.state.boxes import Box
-from orchestrator.state.shelf import Progress, read_progress
+from orchestrator.state.shelf import METADATA, Progress, make_folder, read_progress
 from strategies import UserError
 
 PART_BYTES = 64 * 2**20
-METADATA = ".metadata"
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
     """One rank's file, and a list of what is in it for `seal`."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     entries = []
     with _data_file(folder, rank).open("wb") as file:
         for part in (part for box in boxes for part in box.in_parts(PART_BYTES)):
@@ -43,17 +45,23 @@ def seal(folder: Path, ranks: int) -> None:
     """Joins all ranks' lists into the metadata. Call it once, when every rank has written."""
     tensors: dict[str, Any] = {}
     places = {}
-    for data_file in (_data_file(folder, rank) for rank in range(ranks)):
-        listing = data_file.with_suffix(".json")
-        for name, shape, dtype, offset, size, start, length in json.loads(listing.read_text()):
+    listings = [_data_file(folder, rank).with_suffix(".json") for rank in range(ranks)]
+    with ThreadPoolExecutor(16) as pool:
+        texts = list(pool.map(lambda listing: listing.read_text(), listings))
+    inside = f"{folder.name}/" if is_url(str(folder)) else ""  # a store cannot rename a draft
+    for rank, text in enumerate(texts):
+        path = inside + _data_file(folder, rank).name
+        for name, shape, dtype, offset, size, start, length in json.loads(text):
             properties = dcp.TensorProperties(getattr(torch, dtype.removeprefix("torch.")))
             tensors.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
             tensors[name].chunks.append(dcp.ChunkStorageMetadata(*map(torch.Size, (offset, size))))
-            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(data_file.name, start, length)
-        listing.unlink()
+            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(path, start, length)
     with (folder / METADATA).open("wb") as file:
         pickle.dump(dcp.Metadata(tensors, storage_data=places, version="1.0.0"), file)
         _to_disk(file)
+    with suppress(Exception):  # or a second try would miss them
+        for listing in listings:
+            listing.unlink()
 
 
 class Checkpoint:
@@ -63,9 +71,8 @@ class Checkpoint:
         self._folder = folder
         self.progress: Progress = read_progress(folder)
         try:
-            with (folder / METADATA).open("rb") as file:
-                self._metadata = _MetadataUnpickler(file).load()
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            self._metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA).read_bytes())).load()
+        except (FileNotFoundError, EOFError, pickle.UnpicklingError) as error:
             raise self._damaged(error) from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -90,10 +97,9 @@ class Checkpoint:
     def _read(self, name: str, offset: torch.Size) -> torch.Tensor:
         place = self._metadata.storage_data[dcp.MetadataIndex(name, offset)]
         try:
-            with (self._folder / place.relative_path).open("rb") as file:
-                file.seek(place.offset)
-                return torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
-        except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):
+            part = _bytes_of(self._folder / place.relative_path, place.offset, place.length)
+            return torch.load(io.BytesIO(part), weights_only=True)
+        except (FileNotFoundError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):
             raise self._damaged(f"{place.relative_path} cannot be read") from None
 
     def _damaged(self, reason: object) -> UserError:
@@ -121,6 +127,14 @@ def _data_file(folder: Path, rank: int) -> Path:
     return folder / f"__{rank}_0.distcp"
 
 
+def _bytes_of(path: Any, start: int, length: int) -> bytes:
+    if is_url(str(path)):
+        return path.fs.cat_file(path.path, start=start, end=start + length)
+    with path.open("rb") as file:
+        return os.pread(file.fileno(), length, start)
+
+
 def _to_disk(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+    if isinstance(file, io.BufferedWriter):  # a store has it once it is closed
+        file.flush()
+        os.fsync(file.fileno())

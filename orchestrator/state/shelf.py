@@ -1,20 +1,22 @@
-"""A run's folder of checkpoints. One gets its name only when it is whole, by a rename."""
+"""A run's folder of checkpoints. One counts only once it is whole."""
 
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from orchestrator.config.places import is_url, patiently, place, reaching
 from strategies import UserError
 
 VERSION = 1
-MANIFEST = "checkpoint.json"
+MANIFEST, METADATA = "checkpoint.json", ".metadata"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,26 @@ class Progress:
 
 @dataclass(frozen=True)
 class Shelf:
+    """On a file system. A draft gets its name by a rename."""
+
     folder: Path
     run_id: str
     keep: int
+    base_seed: int = field(default=0, kw_only=True)
+    """Of the weights under a LoRA run's adapters, where those are random."""
+    may_be_down = False
+
+    @staticmethod
+    def at(path: str, run_id: str = "", keep: int = 1, patience: float | None = 0) -> "Shelf":
+        if is_url(path):
+            return StoreShelf(place(path), run_id, keep, patience)
+        return Shelf(Path(path), run_id, keep)
+
+    def patiently(self, work: Callable[[], T], *_sleep: Callable[[float], Any]) -> T:
+        return work()
+
+    def whole(self) -> list[Path]:
+        return _by_step(self.folder.glob("step-*"))
 
     def newest(self) -> Path | None:
         whole = self.whole()
@@ -52,10 +71,10 @@ class Shelf:
     def publish(self, draft: Path, progress: Progress) -> Path:
         """Names a sealed draft, and only then removes the checkpoints that are too many."""
         with (draft / MANIFEST).open("w") as file:
-            json.dump({"version": VERSION, "run": self.run_id, **asdict(progress)}, file, indent=2)
+            file.write(self._manifest_of(progress))
             file.flush()
             os.fsync(file.fileno())
-        checkpoint = draft.rename(self.folder / f"step-{progress.step:08d}")
+        checkpoint = draft.rename(self.folder / _name(progress.step))
         folder = os.open(self.folder, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
@@ -64,15 +83,35 @@ class Shelf:
                 shutil.rmtree(old.rename(self.draft(0, uuid.uuid4().hex)))
         return checkpoint
 
+    def discard_drafts(self, attempt: str = "*") -> None:
+        for draft in self.folder.glob(f".draft-{self.run_id}-{attempt}-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def foundations(self) -> tuple[Path, ...]:
+        """What a LoRA run has loaded. Its own checkpoints do not have that."""
+        return tuple(sorted((m.parent for m in self.folder.glob(f"loaded-*/{MANIFEST}")), key=str))
+
+    def found_on(self, checkpoints: tuple[Path, ...]) -> tuple[Path, ...]:
+        """Makes copies of them, as their own run may remove them."""
+        for number, checkpoint in enumerate(checkpoints):
+            files = (file for file in checkpoint.rglob("*") if file.is_file())
+            for file in sorted(files, key=lambda file: file.name == MANIFEST):
+                _copy(
+                    file,
+                    self.folder / f"loaded-{number}" / str(file).removeprefix(f"{checkpoint}/"),
+                )
+        return self.foundations()[: len(checkpoints)]
+
     @contextmanager
     def marked(self) -> Iterator[Path]:
         """A new file in the folder. A node that sees it shares the folder with the driver."""
         marker = self.folder / f".marker-{uuid.uuid4().hex}"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for old in self.folder.glob(".marker-*"):
-                old.unlink()
-            marker.touch()
+            with reaching(self.folder):
+                make_folder(self.folder)
+                for old in self.folder.glob(".marker-*"):
+                    old.unlink()
+                marker.write_bytes(b"")
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self.folder}: {error.strerror}. Set checkpoint.dir."
@@ -80,25 +119,62 @@ class Shelf:
         try:
             yield marker
         finally:
-            marker.unlink(missing_ok=True)
-            with suppress(OSError):
-                self.folder.rmdir()  # only if nothing was saved
+            with suppress(Exception):
+                marker.unlink()
+                os.rmdir(self.folder)  # noqa: PTH106  Only if it is local, and nothing was saved.
 
-    def discard_drafts(self) -> None:
-        for draft in self.folder.glob(f".draft-{self.run_id}-*"):
-            shutil.rmtree(draft, ignore_errors=True)
+    def _manifest_of(self, progress: Progress) -> str:
+        fields = {"version": VERSION, "run": self.run_id, "base_seed": self.base_seed}
+        return json.dumps(fields | asdict(progress), indent=2)
+
+
+@dataclass(frozen=True)
+class StoreShelf(Shelf):
+    """In an object store, which cannot rename.
+
+    A draft is a folder inside its checkpoint, and stays there. The manifest is written last.
+    """
+
+    patience: float | None
+    may_be_down = True
+
+    def patiently(self, work: Callable[[], T], *sleep: Callable[[float], Any]) -> T:
+        return patiently(work, self.patience, *sleep)
 
     def whole(self) -> list[Path]:
-        named = (
-            path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)
-        )
-        return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+        return _by_step(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
+
+    def draft(self, step: int, attempt: str) -> Path:
+        return self.folder / _name(step) / f"{self.run_id}-{attempt}"
+
+    def publish(self, draft: Path, progress: Progress) -> Path:
+        checkpoint = draft.parent
+        (checkpoint / METADATA).write_bytes((draft / METADATA).read_bytes())
+        (checkpoint / MANIFEST).write_text(self._manifest_of(progress))
+        for old in self.whole()[: -self.keep]:
+            (old / MANIFEST).unlink()
+            _remove(old)
+        return checkpoint
+
+    def discard_drafts(self, attempt: str = "*") -> None:
+        whole = self.whole()
+        for draft in list(self.folder.glob(f"step-*/{self.run_id}-{attempt}")):
+            if draft.parent not in whole:
+                _remove(draft)
 
 
-def checkpoint_in(path: Path) -> Path:
+def make_folder(folder: Path) -> None:
+    """A store has no folders, and asking for one there could make a bucket."""
+    if not is_url(str(folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def checkpoint_in(path: str) -> Path:
     """The checkpoint itself, or the newest of a run or of a folder of them."""
-    for folder in (path, path / "checkpoints"):
-        if found := [folder] if (folder / MANIFEST).exists() else Shelf(folder, "", 1).whole():
+    with reaching(path):
+        if (place(path) / MANIFEST).exists():
+            return place(path)
+        if found := Shelf.at(path).whole() or Shelf.at(f"{path}/checkpoints").whole():
             return found[-1]
     raise UserError(
         f"checkpoint.load={path} holds no checkpoint. Give a run's folder or one of its "
@@ -111,11 +187,39 @@ def read_progress(checkpoint: Path) -> Progress:
     return Progress(**{name: manifest[name] for name in vars(Progress())})
 
 
+def base_seed_of(checkpoint: Path) -> int:
+    return _manifest(checkpoint)["base_seed"]
+
+
+def _copy(file: Path, copy: Path) -> None:
+    make_folder(copy.parent)
+    copy.unlink(missing_ok=True)
+    try:
+        os.link(file, copy)
+    except (OSError, TypeError):  # on another disk, or in a store
+        with file.open("rb") as original, copy.open("wb") as target:
+            shutil.copyfileobj(original, target, 2**24)
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def _by_step(folders: Iterator[Path]) -> list[Path]:
+    named = (path for path in folders if re.fullmatch(r"step-\d+", path.name))
+    return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def _remove(folder: Any) -> None:
+    with suppress(FileNotFoundError):
+        folder.fs.rm(folder.path, recursive=True)
+
+
 def _manifest(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         version = manifest["version"]
-    except (OSError, ValueError, KeyError):
+    except (FileNotFoundError, ValueError, KeyError):
         raise UserError(
             f"The checkpoint {checkpoint} is damaged: {MANIFEST} cannot be read. "
             "Move it away to resume from the one before."

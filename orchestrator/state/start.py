@@ -25,23 +25,29 @@ class Start:
     weights: Path | None
     """A Hugging Face folder. None: they come from the seed."""
     seed: int
-    checkpoint: Path | None = None
-    """Of another run. What it has takes the place of the rest."""
+    checkpoints: tuple[Path, ...] = ()
+    """Of other runs. What one has takes the place of all before it."""
     lora: Lora | None = None
 
     def open(self) -> Source:
         return _Starting(self)
 
+    @property
+    def loads_adapters(self) -> bool:
+        return any(map(_holds_adapters, self.checkpoints))
+
+    @property
+    def loads_weights(self) -> bool:
+        return not all(map(_holds_adapters, self.checkpoints))
+
     def check(self) -> None:
-        """Refuses a checkpoint of another model."""
-        if not self.checkpoint:
-            return
-        model, shapes = skeleton(self.model), Checkpoint(self.checkpoint).shapes()
+        """Refuses a last checkpoint that is of another model."""
+        model, shapes = skeleton(self.model), Checkpoint(self.checkpoints[-1]).shapes()
         has_adapters = any(map(is_adapter, shapes))
         if has_adapters and not self.lora:
             raise UserError(
-                f"{self.checkpoint} holds only adapters. Give that run's lora keys to train them "
-                "on, or set model.path to its model/ to train every weight."
+                f"{self.checkpoints[-1]} holds only adapters. Give that run's lora keys to "
+                "train them on, or set model.path to its model/ to train every weight."
             )
         if self.lora and has_adapters:
             self.lora.attach(model)
@@ -60,15 +66,18 @@ class Start:
                 )
 
 
+def _holds_adapters(checkpoint: Path) -> bool:
+    return any(map(is_adapter, Checkpoint(checkpoint).shapes()))
+
+
 class _Starting:
     def __init__(self, start: Start) -> None:
         self._start = start
-        self._loaded = Checkpoint(start.checkpoint) if start.checkpoint else None
-        self._names = self._loaded.shapes() if self._loaded else {}
+        self._loaded = {name: c for c in map(Checkpoint, start.checkpoints) for name in c.shapes()}
 
     def fill(self, box: Box) -> None:
-        if self._loaded and box.name in self._names:
-            self._loaded.fill(box)
+        if box.name in self._loaded:
+            self._loaded[box.name].fill(box)
         elif box.name.endswith(UP):
             box.data.zero_()
         elif box.name.endswith(DOWN):  # as `peft` and `nn.Linear` start

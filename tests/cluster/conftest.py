@@ -9,7 +9,7 @@ from tests.support.runs import random_rows
 def undisturbed(tmp_path, llama):
     """A run with no end, whose batches span epochs."""
     settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
-    return Undisturbed(tmp_path / "undisturbed", llama, random_rows(), settings)
+    return Undisturbed(tmp_path / "undisturbed", llama, random_rows(), settings, paced=True)
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def cluster():
 
 @pytest.fixture
 def start(cluster, tmp_path):
-    def start(*overrides, name="run", **options):
-        env = cluster.environment | {"RAY_ADDRESS": cluster.address}
+    def start(*overrides, name="run", env=None, **options):
+        env = cluster.environment | {"RAY_ADDRESS": cluster.address} | (env or {})
         return driver(tmp_path / name, *overrides, env=env, **options)
 
     return start

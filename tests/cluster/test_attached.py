@@ -1,5 +1,6 @@
 """Whole runs on a cluster that was there before them: a head without GPUs, and a node of 2."""
 
+import json
 import os
 import re
 import signal
@@ -32,15 +33,19 @@ def test_an_address_where_no_ray_listens_is_refused(start):
 
 
 def test_signals_save_and_stop_and_a_second_run_waits_its_turn(start, tmp_path):
-    with start("strategy=ddp", "train.steps=100000") as first:
+    """The first is a job with no time to end its step, so it saves the one before."""
+    job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"metadata": {"job_submission_id": "a"}})}
+    endless = "train.steps=100000", "train.global_batch=4", "train.loss=tests.support.paced:loss"
+    with start("strategy=ddp", *endless, env=job | {"RAY_JOB_STOP_WAIT_TIME_S": "0"}) as first:
         first.step(2)
-        with start("strategy.dp=1", "train.steps=100000", name="second") as second:
+        with start("strategy=ddp", "strategy.dp=1", *endless, name="second") as second:
             second.until(lambda: "Waiting" in second.output, "it waits")
             first.process.send_signal(signal.SIGTERM)
             first.ends_with(128 + signal.SIGTERM)
             second.step(2)
             os.killpg(second.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
             second.ends_with(128 + signal.SIGINT)
+    assert "Saving the last finished step" in first.output
     for run in (first, second):
         assert events(run.folder, "checkpoint")[-1]["step"] == curve(run.folder)[-1]["step"]
         assert events(run.folder, "finish")[-1]["status"] == "stopped"

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+from tests.support.browser import opened
 from tests.support.drivers import Undisturbed, attached, curve, events, lines_of, wait_until
 from tests.support.runs import random_rows, save_model
 
@@ -39,6 +40,13 @@ def test_eight_to_four_to_six_gpus_and_then_a_frozen_worker(start, cluster, undi
     pids = [{worker["pid"] for worker in plan} for plan in of(run, "plan", "workers")]
     assert pids[1] < pids[0] and pids[1] < pids[2], "survivors keep their process"
     undisturbed.assert_same(run.folder)
+
+    with opened(run.folder / "report.html") as page:
+        loss = page.locator("svg").first
+        assert loss.locator(".mark.failure").count() == 2
+        assert loss.locator(".mark.resize").count() >= 1
+        assert page.locator("details").last.locator(".node b").count() == 8
+        assert "Recovering" in page.locator(".legend").first.inner_text()
 
 
 def test_a_drain_a_silent_node_a_wait_and_the_loss_of_all_memory(start, cluster, undisturbed):

@@ -3,17 +3,24 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 from orchestrator import UserError, load_config
+from orchestrator.cluster import parcels
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
+from orchestrator.cluster.tokenising import on_the_cluster
+from orchestrator.data import formats
+from orchestrator.data.sequences import Sequences
+from tests.support.data import texts_of
 from tests.support.drivers import attached
 from tests.support.runs import layout
 
@@ -68,6 +75,30 @@ def test_a_folder_that_a_node_does_not_see_is_found_at_the_start(crew, tmp_path)
     inventory = Inventory(load_config(), [tmp_path / "checkpoints/marker"], list)
     with pytest.raises(UserError, match=r"does not see .*checkpoint\.dir"):
         inventory.take(crew.count())
+
+
+def test_a_folder_that_only_the_driver_sees_is_sent_to_the_nodes(crew, tmp_path, monkeypatch):
+    monkeypatch.setattr(parcels, "BLOCK_BYTES", 4)
+    files = {"tokens": b"0123456789", "empty": b""}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    parcel = Parcel.of(Path(f"/proc/self/fd/{os.open(tmp_path, os.O_RDONLY)}"))
+    assert len(Inventory(load_config(), (), list, [parcel]).take(crew.count()).nodes) == 2
+    found = team_of(crew).call(_contents, parcel).result
+    assert found[0] != parcel.path and found[1] == files
+
+
+def _contents(_grid, parcel):
+    return parcel.here(), {file.name: file.read_bytes() for file in parcel.here().iterdir()}
+
+
+def test_the_cluster_tokenises_as_one_process_does(crew, read, monkeypatch):
+    monkeypatch.setattr(formats, "BATCH_CHARACTERS", 100)
+    rows = [{"text": f"row {n}"} for n in range(100)]
+    built = read.recipe(read.save(rows, "a.jsonl")).build(pool=on_the_cluster)
+    assert texts_of(Sequences(built)) == [row["text"] for row in rows]
+    with pytest.raises(UserError, match=r"^\S+b\.jsonl, line 101: text must be"):
+        read.recipe(read.save([*rows, {"text": {}}], "b.jsonl")).build(pool=on_the_cluster)
 
 
 def test_ranks_are_freed_again_and_again_and_leak_nothing(crew):

@@ -1,6 +1,7 @@
 """LoRA against `peft`'s own layers, trained in one process."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -105,6 +106,11 @@ def test_a_new_run_starts_from_a_checkpoint(tmp_path, llama, run):
     tuned = new("lora", run, LORA)
     assert tuned.train(layout())[0]["loss"] == pytest.approx(history[0]["loss"], abs=1e-5)
     assert torch.equal(*(one.weights()["model.norm.weight"] for one in (tuned, run)))
+    shutil.rmtree(run.job.shelf.folder)
+    further = new("further", tuned, LORA | {"train.seed": 5})
+    history, _ = single_process(loaded(tuned.weights()), random_rows(), steps=1)
+    assert further.train(layout())[0]["loss"] == pytest.approx(history[0]["loss"], abs=1e-5)
+    run.train(layout())
     with pytest.raises(UserError, match="holds only adapters"):
         new("a", tuned)
     with pytest.raises(UserError, match=r"another model: .*lora_A as \(3, 44\), and this as \(4,"):

@@ -22,6 +22,12 @@ OWN_LOSS = {"train.loss": "examples.own_model:loss"}
 ROWS = [{"input_ids": [*row["input_ids"][:-1], ord(" ")]} for row in random_rows()]
 
 
+def partly_frozen():
+    model = own_model.make()
+    model.blocks[1].out.requires_grad_(False)
+    return model
+
+
 def plain_loop(model, logits_of):
     groups = [
         {
@@ -50,10 +56,10 @@ def exported(run, for_chat=False):
 
 
 def test_a_model_and_a_loss_of_ones_own(tmp_path):
-    keys = {"model.path": None, "model.factory": "examples.own_model.make"}
+    keys = {"model.path": None, "model.factory": "tests.engine.test_own.partly_frozen"}
     run = Run.create(tmp_path, "", ROWS, keys | OWN_LOSS)
     torch.manual_seed(0)
-    history, weights = plain_loop(model := own_model.make(), model)
+    history, weights = plain_loop(model := partly_frozen(), model)
     metrics = run.train(layout(3, dp=3, zero=3, offload="cpu"), until=1)
     metrics += run.train(layout(3, pp=2, recompute="full"), until=2) + run.train(
         layout(3, dp=2, zero=1)

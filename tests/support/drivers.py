@@ -20,11 +20,11 @@ from tests.support.runs import SETTINGS, Run, layout
 PATIENCE = 300
 
 
-def wait_until(condition, what, seconds=PATIENCE):
+def wait_until(condition, what, seconds=PATIENCE, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return found
 
 
@@ -68,10 +68,11 @@ def attached(cluster):
 class Undisturbed:
     """A run's overrides, and the same run in one process that nothing happens to."""
 
-    def __init__(self, folder, model, rows, settings):
+    def __init__(self, folder, model, rows, settings, paced=False):
         self.run = Run.create(folder, model, rows, settings)
         paths = {"model.path": model, "data.path": self.run.job.config.data.path}
         values = SETTINGS | settings | paths | {"cluster.device": "cpu"}
+        values |= {"train.loss": "tests.support.paced:loss"} if paced else {}
         self.overrides = [f"{key}={value}" for key, value in values.items()]
 
     def assert_same(self, folder):

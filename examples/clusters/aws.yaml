@@ -1,0 +1,28 @@
+# For Ray's cluster launcher, with spot workers. Put in your image. Then:
+#   ray up examples/clusters/aws.yaml
+#   ray dashboard examples/clusters/aws.yaml     # forwards the port 8265
+#   python -m orchestrator submit elastic.max_gpus=16 run.dir=s3://BUCKET/runs/first \
+#       submit.env.AWS_ACCESS_KEY_ID=... submit.env.AWS_SECRET_ACCESS_KEY=...
+cluster_name: orchestrator
+max_workers: 4
+idle_timeout_minutes: 5
+provider: {type: aws, region: us-west-2, cache_stopped_nodes: false}
+auth: {ssh_user: ubuntu}
+docker:
+  image: REGISTRY/orchestrator
+  container_name: ray
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    node_config:
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
+  spot:
+    min_workers: 0
+    max_workers: 4
+    resources: {}
+    node_config:
+      InstanceType: g6e.12xlarge  # 4 × L40S
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]

@@ -1,0 +1,112 @@
+"""Runs that live in S3, with moto as the store."""
+
+import logging
+import shutil
+import signal
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from moto.server import ThreadedMotoServer
+from transformers import AutoModelForCausalLM
+
+from orchestrator.cli.main import main
+from orchestrator.config.places import place, scratch
+from orchestrator.record import mirror
+from orchestrator.record.mirror import Mirror
+from strategies import UserError
+from tests.support.drivers import Undisturbed, curve, driver, events, lines_of
+from tests.support.reference import assert_same_weights
+from tests.support.runs import random_rows
+
+URL = "s3://bucket/runs/first"
+
+
+class Store:
+    def __init__(self):
+        self.port = 0
+
+    def start(self):
+        self._server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self._server.start()
+        self.port = self._server.get_host_and_port()[1]
+
+    def stop(self):
+        self._server.stop()
+        self._server._server.server_close()
+
+
+@pytest.fixture
+def store(monkeypatch):
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    (store := Store()).start()
+    keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (keys | {"ENDPOINT_URL": f"http://127.0.0.1:{store.port}"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    place(URL).fs.mkdirs("bucket", exist_ok=True)
+    yield store
+    store.stop()
+
+
+def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_path, llama):
+    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
+    undisturbed = Undisturbed(tmp_path / "calm", llama, random_rows(), settings, paced=True)
+
+    def on_disk(name):
+        """The driver's helpers watch its local copy of the run."""
+        (disk := tmp_path / name).mkdir()
+        local = disk / scratch(URL).parent.name / scratch(URL).name
+        local.parent.mkdir()
+        return local, {"TMPDIR": str(disk)}
+
+    local, env = on_disk("first")
+    model = shutil.copytree(llama, tmp_path / "first/model")
+    (place("s3://bucket/data/rows.jsonl")).write_bytes((tmp_path / "calm/rows.jsonl").read_bytes())
+    shape = ["cluster.nodes=1", "cluster.gpus_per_node=2", "strategy=zero1", "log.tensorboard=true"]
+    files = [f"model.path={model}", "data.path=s3://bucket/data/", f"run.dir={URL}"]
+    with driver(
+        local, *undisturbed.overrides, *shape, *files, "checkpoint.every_steps=5", env=env
+    ) as run:
+        run.event("checkpoint")
+        store.stop()
+        run.until(lambda: "It does not answer" in run.output, "it notices")
+        run.step(during := len(curve(local)) + 6)
+        store.start()
+        run.until(lambda: events(local, "checkpoint")[-1]["step"] > during, "a later checkpoint")
+        assert events(local, "failure") == []
+        run.process.send_signal(signal.SIGKILL)
+    shutil.rmtree(tmp_path / "first")
+
+    local, env = on_disk("second")
+    steps = len(lines_of(place(URL) / "metrics.jsonl")) + 2
+    with driver(
+        local, f"run.dir={URL}", f"train.steps={steps}", "cluster.gpus_per_node=1", env=env
+    ) as run:
+        run.ends_with(0)
+    place(URL).fs.get(place(URL).path, str(copy := tmp_path / "copy"), recursive=True)
+    assert events(copy, "restore")[-1]["step"] > during and len(curve(copy)) == steps
+    undisturbed.assert_same(copy)
+    weights = AutoModelForCausalLM.from_pretrained(copy / "model").state_dict()
+    assert_same_weights(weights, undisturbed.run.weights())
+    norm = {"model.model.norm.weight": weights["model.norm.weight"] * 0}
+    dcp.load(norm, checkpoint_id=copy / f"checkpoints/step-{steps:08d}", no_dist=True)
+    assert_same_weights(norm["model.model.norm.weight"], weights["model.norm.weight"])
+    assert len(list(copy.glob("checkpoints/*/checkpoint.json"))) == 2
+    assert (
+        len(list(copy.glob("tensorboard/*"))) == 2 and "done" in (copy / "report.html").read_text()
+    )
+
+
+@pytest.mark.parametrize("key", ["run.dir", "checkpoint.dir", "data.path"])
+def test_a_missing_bucket_is_named_at_the_start(store, key, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main([f"{key}=s3://missing/first"]) == 2
+    assert "s3://missing/first" in (said := capsys.readouterr().err) and "bucket" in said
+
+
+def test_a_second_driver_is_refused_while_the_first_lives(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "BEAT_SECONDS", 0.5)
+    first, second = (Mirror("s3://bucket/leased", tmp_path / name) for name in "ab")
+    with first.leased(), pytest.raises(UserError, match="still going"), second.leased():
+        pass
+    with second.leased():
+        assert (second.home / mirror.LEASE).exists()
