@@ -1,13 +1,16 @@
 """What the run decides when something happens, as pure functions."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from orchestrator import UserError, load_config
+from orchestrator import Config, RunFailed, UserError, load_config
+from orchestrator.cluster.orders import Failure
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.control import policy
 from orchestrator.control.history import LEFT_OUT_SECONDS, History
+from orchestrator.control.supervisor import Supervisor
 from orchestrator.planner.choose import ClusterTooSmall
 from tests.support.planning import MAIN, WORK, degrees, llama, real, virtual, work
 
@@ -75,10 +78,17 @@ def test_the_least_that_fits_is_known_for_the_autoscaler():
     assert policy.replan(EIGHT_B, real("l4", refused.value.gpus // 2, 2), strategy, ELASTIC)
 
 
-def test_only_lost_hardware_is_retried_and_not_for_ever():
-    elastic = ElasticConfig(max_restarts=2)
-    assert [n for n in (1, 2, 3) if policy.should_restart("node_died", n, elastic)] == [1, 2]
-    assert not policy.should_restart("error", 1, elastic)
+@pytest.mark.parametrize(("cause", "gives_up_at"), [("node_died", 3), ("error", 1)])
+def test_only_lost_hardware_is_retried_and_not_for_ever(cause, gives_up_at):
+    job, failure = (
+        Mock(config=Config(elastic=ElasticConfig(max_restarts=2))),
+        Failure(cause, "lost"),
+    )
+    supervisor = Supervisor(job, *(Mock() for _ in range(5)))
+    for _ in range(gives_up_at - 1):
+        supervisor._not_started(failure)
+    with pytest.raises(RunFailed, match="lost"):
+        supervisor._not_started(failure)
 
 
 def test_a_node_that_fails_three_times_with_no_step_between_is_left_out_unless_it_is_the_last():

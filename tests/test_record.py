@@ -49,7 +49,7 @@ def test_where_the_time_went():
 
 def test_a_long_run_on_many_gpus_whose_names_are_markup(tmp_path):
     folder = RunFolder(tmp_path)
-    folder.begin(load_config([f"run.dir={tmp_path}", "model.path=" + HOSTILE]))
+    folder.begin(load_config([f"run.dir={tmp_path}", "model.path=m" + HOSTILE]))
     layout = Layout(dp=16, pp=8, tp=8, stages=(10,) * 8)
     events = [plan(0, 0, layout, since=-60)]
     for step in range(5000, 100_000, 5000):
@@ -66,7 +66,10 @@ def test_a_long_run_on_many_gpus_whose_names_are_markup(tmp_path):
         assert page.locator("td.detail").first.inner_text() == HOSTILE
         assert page.locator("details[open] .node b").count() == 1024
         assert page.locator("svg").first.locator(".mark.failure").count() == 19
-        assert "50" in page.locator("svg").first.locator("text").all_text_contents()  # the spike
+        spike, mean = (
+            page.locator(f"svg .{name}").first.bounding_box() for name in ("band", "line")
+        )
+        assert spike["height"] > 5 * mean["height"]
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

@@ -125,7 +125,7 @@ class Footprint:
             early,
             kept + self._kept.layer_at_work,
             head
-            + n * np.maximum(trained, layer * (c.zero == 3) * (c.shards > 1))
+            + n * np.maximum(trained, layer * self._prefetch)
             + np.maximum(last_buffer, buffer),
         )
         after_last_layer = moment(
@@ -163,7 +163,19 @@ class Footprint:
 
     @property
     def _gathers_ends(self) -> Array:
-        return (self.c.zero == 3) | (not self.model.adapters or not self._on_gpu)
+        """Whether they are there twice for a moment. Under adapters they are often not moved."""
+        copied = not self._floor.virtual and not self._on_gpu
+        return (self.c.zero == 3) & (self.c.shards > 1) | (not self.model.adapters or copied)
+
+    @property
+    def _prefetch(self) -> Array:
+        """In layers: the buffers that the next one is gathered from and into."""
+        return (
+            (self.c.zero == 3)
+            * (self.c.shards > 1)
+            * (1 + 1 / self.c.shards)
+            * bool(self.model.adapters)
+        )
 
     @cached_property
     def _reduces(self) -> Array:

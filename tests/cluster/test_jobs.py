@@ -30,10 +30,14 @@ def cluster():
         yield cluster
 
 
-def ask(cluster, path, data=None):
+def fetch(cluster, url, data=None):
     token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
-    with urlopen(Request(cluster.dashboard + path, data, token)) as answer:
-        return json.load(answer)
+    with urlopen(Request(url, data, token)) as answer:
+        return answer.read().decode()
+
+
+def ask(cluster, path, data=None):
+    return json.loads(fetch(cluster, cluster.dashboard + path, data))
 
 
 def listed(cluster, what):
@@ -42,10 +46,8 @@ def listed(cluster, what):
 
 def our_metrics(cluster):
     port = ask(cluster, "/api/prometheus/sd")[0]["targets"][0]
-    with urlopen(f"http://{port}/metrics") as answer:
-        found = re.findall(
-            r'^ray_orchestrator_(\w+)\{.*run="run".*\} (.+)', answer.read().decode(), re.M
-        )
+    text = fetch(cluster, f"http://{port}/metrics")
+    found = re.findall(r'^ray_orchestrator_(\w+)\{.*run="run".*\} (.+)', text, re.M)
     return {name: float(value) for name, value in found}
 
 
