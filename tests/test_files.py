@@ -180,7 +180,7 @@ def test_the_named_column_comes_first(read):
         ),
         ("some\0thing", "a.bin", "NUL bytes"),
         ("not Parquet", "a.parquet", "Cannot read .*a.parquet"),
-        (gzip.compress(b"a" * 999)[:-9], "a.txt.gz", "Cannot read .*a.txt.gz"),
+        (gzip.compress(b"a" * 999, mtime=0)[:-9], "a.txt.gz", "Cannot read .*a.txt.gz"),
         ("PK", "a.xlsx", "Save the data as"),
     ],
     ids=lambda value: str(value)[:30],
