@@ -25,7 +25,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.chat
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.driver
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.planner_memory
 	$(BIN)/python -m benchmarks.recovery

@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import LARGE, llama_job, print_table
-from benchmarks.step_time import PIPELINE_MICRO_BATCH, all_rows, bare_pipeline
+from benchmarks.peers import PIPELINE_MICRO_BATCH, bare_pipeline
+from benchmarks.step_time import all_rows
 from orchestrator.engine.job import Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.trainer import Requests, Trainer

@@ -176,7 +176,7 @@ def _fake_peak(grid: Grid, job: Job) -> float:
     with patch.object(trainer, "compose", with_fake_store):
         one = trainer.Trainer(job, grid)
     with fake, one.meter.counting():
-        Pipeline(one.stages, grid, batches, one._objective.begin(1.0, 1.0)[0]).run()
+        Pipeline(one.stages, grid, batches, one._objective.begin(1.0)[0]).run()
         one._finish_gradients()
     return one.meter.take_peak()
 

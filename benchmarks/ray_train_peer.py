@@ -1,5 +1,6 @@
-"""The peer of the recovery benchmark: Ray Train, with DDP and a checkpoint every 10 steps.
+"""Ray Train with DDP: `python -m benchmarks.ray_train_peer FOLDER MODEL WORKERS SEQ_LEN EVERY`.
 
+It saves every so many steps, or with 0 never.
 It appends a line to `metrics.jsonl` in the folder for each step that it finishes.
 """
 
@@ -14,7 +15,7 @@ from typing import Any
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
-ROWS, SEQ_LEN, WORKERS, EVERY = 16, 64, 4, 10
+ROWS = 16
 SMALL = {
     "vocab_size": 259,
     "hidden_size": 128,
@@ -26,12 +27,12 @@ SMALL = {
 """As `model=tiny` is."""
 
 
-def train(folder: Path) -> None:
+def train(folder: Path, config: str, workers: int, seq_len: int, every: int) -> None:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     rank = ray.train.get_context().get_world_rank()
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SMALL))
+    model = AutoModelForCausalLM.from_config(LlamaConfig.from_pretrained(config))
     optimizer, step = torch.optim.AdamW(model.parameters(), fused=True), 0
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as saved:
@@ -41,15 +42,16 @@ def train(folder: Path) -> None:
     replicas = torch.nn.parallel.DistributedDataParallel(model)
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     while True:
-        ids = torch.randint(SMALL["vocab_size"], (ROWS // WORKERS, SEQ_LEN))
-        replicas(input_ids=ids, labels=ids).loss.backward()
+        ids = torch.randint(SMALL["vocab_size"], (ROWS // workers, seq_len))
+        replicas(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         step += 1
         if rank == 0:
             with (folder / "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": step, "time": time.time()}), file=file)
-        if step % EVERY == 0:
+        if every and step % every == 0:
             with tempfile.TemporaryDirectory() as draft:
                 state: Any = None
                 if rank == 0:
@@ -60,12 +62,12 @@ def train(folder: Path) -> None:
                 ray.train.report({"step": step}, checkpoint=state)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, config: str, workers: int, *numbers: int) -> None:
     ray.init()
     TorchTrainer(
-        lambda: train(folder),
+        lambda: train(folder, config, workers, *numbers),
         torch_config=TorchConfig(backend="gloo"),
-        scaling_config=ray.train.ScalingConfig(num_workers=WORKERS),
+        scaling_config=ray.train.ScalingConfig(num_workers=workers),
         run_config=ray.train.RunConfig(
             storage_path=str(folder), failure_config=ray.train.FailureConfig(max_failures=-1)
         ),
@@ -73,4 +75,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))

@@ -15,7 +15,10 @@ import time
 from pathlib import Path
 from statistics import median
 
+from transformers import LlamaConfig
+
 from benchmarks.harness import print_table
+from benchmarks.ray_train_peer import SMALL
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import driver, events, lines_of, wait_until
 
@@ -58,7 +61,16 @@ def ours(folder: Path, env: dict[str, str], kills: int) -> list[float]:
 
 def ray_train(folder: Path, env: dict[str, str], kills: int) -> list[float]:
     folder.mkdir()
-    command = [sys.executable, "-m", "benchmarks.ray_train_peer", str(folder)]
+    LlamaConfig(**SMALL).save_pretrained(folder)
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.ray_train_peer",
+        *[str(folder)] * 2,
+        "4",
+        "64",
+        "10",
+    ]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
     try:

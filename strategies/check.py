@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import IGNORED, balance, gradients, shrink
+from strategies import IGNORED, balance, gradients, head, shrink
 from strategies.batch import MicroBatch
 from strategies.blocks import find_blocks
 from strategies.compose import split_stage
@@ -30,6 +30,7 @@ from strategies.loss import losses
 from strategies.skeleton import build, find_layers, skeleton
 from strategies.stage import Stage
 from strategies.threads import on_threads, thread_grids
+from strategies.tuning import Tuning
 
 TOLERANCE = 1e-3
 """Of a gradient's error over its norm. Rounding gives about 1e-6, and a mistake about 1."""
@@ -39,6 +40,7 @@ LAYOUTS: dict[Feature, dict[str, Any]] = {
     "training": {"dp": 2},  # a document each, and no padding
     "batching": {},
     "packing": {},
+    "by_document": {},
     "pp": {},
     "tp": {"tp": 2},
     "kv_copies": {"tp": 4},
@@ -75,6 +77,14 @@ class Support:
         """The parameters that text never reaches, such as a vision tower's."""
         parameters = self.reference.model.named_parameters() if self.reference else ()
         return frozenset(n for n, p in parameters if p.grad is None and "expert" not in n)
+
+    def tuning(self, *, packed: bool, own_loss: bool) -> Tuning:
+        """The shortcuts that are exact on this model."""
+        if not (reference := self.reference):
+            return Tuning()
+        with _unnoticed():
+            is_plain = head.is_plain(reference.model, reference.documents[0][None])
+        return Tuning(is_plain and not own_loss, packed and not self.refusal("by_document"))
 
     @cached_property
     @_unnoticed()
@@ -142,21 +152,26 @@ class Reference:
         cuts = {0, 1, 2, count // 2, count - 2, count - 1} if feature == "pp" else {0}
         bounds = [*sorted(cut for cut in cuts if 0 <= cut < count), count]
         layout = Layout(**LAYOUTS[feature], stages=tuple(b - a for a, b in pairwise(bounds)))
-        packed = feature == "packing"
+        packed, tuning = (
+            feature in ("packing", "by_document"),
+            Tuning(by_document=feature == "by_document"),
+        )
         # The balancing loss is a sequence's, so packing rightly changes it.
         balanced = balance.coefficient(self.model) is not None and not packed
         if balanced != self.balanced:
             self._differentiate(balanced=balanced)
         grids = thread_grids(layout)
-        models = [[self._filled(i, grid) for i in range(len(layout.stages))] for grid in grids]
+        models = [
+            [self._filled(i, grid, tuning) for i in range(len(layout.stages))] for grid in grids
+        ]
         sums = on_threads(grids, lambda grid: self._run(models[grid.rank], grid, packed))
 
         if not abs(sum(sums) - self.loss) <= TOLERANCE * abs(self.loss):
             raise UserError("it changes the loss")
         self._compare_gradients([stage for stages in models for stage in stages])
 
-    def _filled(self, index: int, grid: Grid) -> Stage:
-        stage = split_stage(self.config, index, grid, torch.float32).eval()
+    def _filled(self, index: int, grid: Grid, tuning: Tuning) -> Stage:
+        stage = split_stage(self.config, index, grid, torch.float32, None, tuning).eval()
         stage.model.load_state_dict(dict(self.model.named_buffers()), strict=False)
         for weight in stage.weights:
             weight.put(torch.zeros(weight.parameter.shape))

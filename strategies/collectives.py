@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strategies import hooks
 from strategies.grid import Group
 
 Move = Callable[[Tensor], Tensor]
@@ -20,6 +21,9 @@ class _Pair(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.move_back(gradient), None, None
+
+
+_pair = hooks.uncompiled(_Pair.apply)
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -45,37 +49,37 @@ def _own_part(group: Group, dim: int) -> Move:
 
 def fan_out(tensor: Tensor, group: Group) -> Tensor:
     """Hands a tensor that all members hold to work of which each does a part."""
-    return _Pair.apply(tensor, _same, _summed(group))
+    return _pair(tensor, _same, _summed(group))
 
 
 def add_up(tensor: Tensor, group: Group) -> Tensor:
     """Sums the members' partial results."""
-    return _Pair.apply(tensor, _summed(group), _same)
+    return _pair(tensor, _summed(group), _same)
 
 
 def gather_and_fan_out(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """`fan_out` for a tensor of which each member holds a slice."""
-    return _Pair.apply(tensor, _along(dim, group.all_gather), _along(dim, group.reduce_scatter))
+    return _pair(tensor, _along(dim, group.all_gather), _along(dim, group.reduce_scatter))
 
 
 def add_up_and_split(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """`add_up`, after which each member keeps a slice."""
-    return _Pair.apply(tensor, _along(dim, group.reduce_scatter), _along(dim, group.all_gather))
+    return _pair(tensor, _along(dim, group.reduce_scatter), _along(dim, group.all_gather))
 
 
 def split(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """Keeps this member's slice of a tensor that all hold."""
-    return _Pair.apply(tensor, _own_part(group, dim), _along(dim, group.all_gather))
+    return _pair(tensor, _own_part(group, dim), _along(dim, group.all_gather))
 
 
 def gather(tensor: Tensor, group: Group, dim: int) -> Tensor:
     """Undoes `split`."""
-    return _Pair.apply(tensor, _along(dim, group.all_gather), _own_part(group, dim))
+    return _pair(tensor, _along(dim, group.all_gather), _own_part(group, dim))
 
 
 def exchange(tensor: Tensor, group: Group, send: list[int], receive: list[int]) -> Tensor:
     """An all-to-all of rows."""
-    return _Pair.apply(
+    return _pair(
         tensor,
         lambda rows: group.all_to_all(rows.contiguous(), send, receive),
         lambda rows: group.all_to_all(rows.contiguous(), receive, send),

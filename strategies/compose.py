@@ -5,20 +5,36 @@ from typing import Any
 
 import torch
 
-from strategies import context, expert, linear, recompute, sequence, tensor, vocabulary, zero
+from strategies import (
+    context,
+    documents,
+    expert,
+    fp8,
+    head,
+    hooks,
+    linear,
+    recompute,
+    sequence,
+    tensor,
+    vocabulary,
+    zero,
+)
 from strategies.grid import Grid
 from strategies.lora import Lora
 from strategies.offload import Store
 from strategies.stage import Stage
+from strategies.tuning import Tuning
 
 
 def split_stage(
-    config: Any, index: int, grid: Grid, dtype: torch.dtype, lora: Lora | None = None
+    config: Any, index: int, grid: Grid, dtype: torch.dtype, lora: Lora | None, tuning: Tuning
 ) -> Stage:
     """One stage with its work split. Its parameters are still on the meta device."""
     layout = grid.layout
     # Cutting comes first, so that all the rest sees only this stage's layers.
-    stage = Stage(config, index, grid, dtype, lora)
+    stage = Stage(config, index, grid, dtype, lora, tuning)
+    if tuning.by_document:  # before CP, which wraps the attention that it finds
+        documents.attend_by_document(stage.model)
     if layout.pp_schedule == "zero_bubble":  # before TP, which builds on the projections' forward
         stage.owed = {layer: linear.put_off_weight_gradients(layer) for layer in stage.layers}
     # Hooks nest like brackets. CP is outermost: sequence parallelism slices CP's slice.
@@ -30,8 +46,16 @@ def split_stage(
     expert.split_experts(stage)
     if layout.sequence_parallel:  # after all cuts, as it sums the gradients of what is left whole
         sequence.split_between_blocks(stage)
+    if tuning.fp8:  # after the cuts, whose sizes it needs
+        fp8.multiply_in_fp8(stage)
+    # Under GPipe every micro-batch would hold a gradient of the whole head.
+    if tuning.fused_loss and stage.is_last and layout.pp_schedule != "gpipe":
+        head.fuse_loss(stage)
     if layout.recompute != "none":
         recompute.recompute_layers(stage)
+    # Compiled code belongs to a class and its sizes, so other layers and later plans use it too.
+    for layer in stage.layers if tuning.compile else ():
+        hooks.replace_forward(layer, torch.compile(layer.forward))
     return stage
 
 
@@ -41,11 +65,12 @@ def compose(
     dtype: torch.dtype,
     store: Store,
     frozen: Container[str],
-    lora: Lora | None = None,
+    lora: Lora | None,
+    tuning: Tuning,
 ) -> list[Stage]:
     """This rank's stages of the model, not yet filled with weights. They compute in `dtype`."""
     own = grid.layout.stages_of(grid.position.pp)
-    stages = [split_stage(config, index, grid, dtype, lora) for index in own]
+    stages = [split_stage(config, index, grid, dtype, lora, tuning) for index in own]
     # ZeRO comes last: it shards whatever the others have left on this rank.
     for stage in stages:
         for weight in stage.weights:

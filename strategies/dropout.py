@@ -4,6 +4,7 @@ import zlib
 
 import torch
 
+from strategies import hooks
 from strategies.grid import Group
 
 MEMBER_BITS = 10
@@ -16,6 +17,7 @@ def reseed(device: torch.device, common: int, member: int = 0) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
+@hooks.uncompiled
 def next_masks(device: torch.device, group: Group, *, differ: bool) -> None:
     """Moves a TP group on to new masks: the same where the members hold the same activation.
 

@@ -34,13 +34,18 @@ def add_up_partial(gradients: Gradients, grid: Grid) -> None:
 
 def squared_norm(gradients: Gradients, grid: Grid, store: Store) -> Tensor:
     """This rank's share of the whole model's squared gradient norm."""
-    norms = []
-    for piece, gradient in gradients:
-        if piece.is_first_copy(grid):
-            # Row by row: one fp32 sum over millions of squares would lose digits.
-            rows = torch.linalg.vector_norm(piece.of(gradient), dim=-1)
-            norms.append(rows.double().square().sum())
-            store.release(gradient)
-    return (
-        torch.stack(norms).sum().to(grid.device) if norms else torch.zeros((), device=grid.device)
-    )
+    own = [
+        (piece.of(gradient), gradient) for piece, gradient in gradients if piece.is_first_copy(grid)
+    ]
+    if not own:
+        return torch.zeros((), device=grid.device)
+    if own[0][0].is_cuda:  # in a few kernels
+        return torch.nn.utils.get_total_norm([part for part, _ in own]).double().square()
+    rows = []
+    for part, gradient in own:
+        # Row by row: a CPU's one fp32 sum over millions of squares would lose digits.
+        rows.append(
+            torch.linalg.vector_norm(torch.linalg.vector_norm(part, dim=-1), dtype=torch.float64)
+        )
+        store.release(gradient)
+    return torch.stack(rows).square().sum().to(grid.device)

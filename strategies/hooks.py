@@ -4,11 +4,13 @@ Changes nest like brackets: of two, the later one is nearer to the module.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 Change = Callable[[Tensor], Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -43,3 +45,8 @@ def after(module: nn.Module, change: Change) -> None:
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     """Changes one module and not its class. Its name, its parameters and its hooks stay."""
     module.forward = forward
+
+
+def uncompiled(function: Function) -> Function:
+    """It runs as it is written, between two parts of a compiled layer."""
+    return torch.compiler.disable(function)

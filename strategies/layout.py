@@ -10,6 +10,7 @@ Feature = Literal[
     "training",
     "batching",
     "packing",
+    "by_document",
     "pp",
     "tp",
     "kv_copies",

@@ -50,10 +50,15 @@ class _InputGradientOnly(torch.autograd.Function):
         return gradient @ _as_linear(ctx.projection, ctx.weight), None, None
 
 
+_putting_off = hooks.uncompiled(_InputGradientOnly.apply)
+
+
 def project(projection: Any, inputs: Tensor, then: hooks.Change | None = None) -> Tensor:
     """What the projection computes, with `then` applied before the bias."""
-    if hasattr(projection, "owed") and projection.weight.requires_grad:
-        product = _InputGradientOnly.apply(inputs, projection.weight, projection)
+    if hasattr(projection, "multiply"):
+        product = projection.multiply(inputs, projection.weight)
+    elif hasattr(projection, "owed") and projection.weight.requires_grad:
+        product = _putting_off(inputs, projection.weight, projection)
     else:
         product = F.linear(inputs, _as_linear(projection, projection.weight))
     product = with_adapter(projection, inputs, product)

@@ -38,6 +38,8 @@ def losses(
     grid, nothing = stage.grid, logits.new_zeros((), dtype=torch.float32)
     labels = own_context(batch.labels, grid["cp"])  # they are already shifted
     balance = balancing_loss(tally[0], grid) if tally else nothing
+    if not logits.ndim:  # the head has taken the loss
+        return Losses(logits, balance, nothing)
     if not own:
         return Losses(cross_entropy(logits, labels, grid["tp"], stage.vocabulary), balance, nothing)
     if not batch.real.any():  # a replica that has run out of rows

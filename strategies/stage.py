@@ -13,17 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from strategies.balance import Tally
-from strategies.batch import MicroBatch
+from strategies.batch import Documents, MicroBatch
 from strategies.errors import UserError
 from strategies.grid import Grid
 from strategies.hooks import activation_in, replace_forward
 from strategies.linear import Owed
 from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
+from strategies.tuning import Tuning
 from strategies.weights import Weights
 
 
-class _Stop(Exception):
+class Stop(Exception):
     """Carries a stage's output out of the model's forward."""
 
     def __init__(self, activation: Tensor) -> None:
@@ -31,17 +32,24 @@ class _Stop(Exception):
 
 
 def _stop(*args: Any, **kwargs: Any) -> None:
-    raise _Stop(activation_in(args, kwargs))
+    raise Stop(activation_in(args, kwargs))
 
 
 def _as_layer_output(activation: Tensor, extras: int | None) -> Any:
     return activation if extras is None else (activation, *[None] * extras)
 
 
-def call(model: nn.Module, ids: Tensor, positions: Tensor | None = None) -> Any:
+def call(
+    model: nn.Module,
+    ids: Tensor,
+    positions: Tensor | None = None,
+    documents: Documents | None = None,
+) -> Any:
     # Packed documents are kept apart by restarting positions, if there is no mask and no cache.
-    packed = {} if positions is None else {"position_ids": positions}
-    return model(input_ids=ids, use_cache=False, **packed)
+    packed = {"position_ids": positions, "documents": documents}
+    return model(
+        input_ids=ids, use_cache=False, **{k: v for k, v in packed.items() if v is not None}
+    )
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ def _trace(model: nn.Module, extras: int | None) -> Outline:
     replace_forward(last, _stop)
     try:
         call(model, torch.ones(1, 2, dtype=torch.long))
-    except _Stop as stop:
+    except Stop as stop:
         seen.append(stop.activation)
     if len(seen) != len(others) + 1 or any(a is not b for a, b in pairwise(seen)):
         raise ValueError("something other than the layers changes the activation")
@@ -95,7 +103,13 @@ class Stage(nn.Module):
     """Consecutive layers of a model, with the embedding if they are first and the head if last."""
 
     def __init__(
-        self, config: Any, index: int, grid: Grid, dtype: torch.dtype, lora: Lora | None = None
+        self,
+        config: Any,
+        index: int,
+        grid: Grid,
+        dtype: torch.dtype,
+        lora: Lora | None,
+        tuning: Tuning,
     ) -> None:
         super().__init__()
         self.model = skeleton(config)
@@ -104,6 +118,7 @@ class Stage(nn.Module):
         self.weights = Weights(self.model)
         self.fixed = {w for w in self.weights if lora and not is_adapter(w.name)}
         """The weights under adapters. They have no master, and are no part of the run's state."""
+        self.tuning = tuning
         self.index, self.grid, self.dtype = index, grid, dtype
         self.is_first, self.is_last = index == 0, index == len(grid.layout.stages) - 1
         every_layer = find_layers(self.model)[1]
@@ -169,14 +184,15 @@ class Stage(nn.Module):
         return room
 
     def forward(self, batch: MicroBatch, *received: Tensor) -> list[Tensor]:
-        """Returns the activation or, on the last stage, the logits. Then any routers' tally."""
+        """Returns the activation or, at the end, the logits or their loss. Then any tally."""
         self.batch, self._received = batch, received[0] if received else None
         if self._tally:
             self._tally.start()
         try:
-            output = call(self.model, batch.ids, batch.positions).logits
-        except _Stop as stop:
-            output = stop.activation.to(self.dtype)
+            documents = batch.documents if self.tuning.by_document else None
+            output = call(self.model, batch.ids, batch.positions, documents).logits
+        except Stop as stop:
+            output = stop.activation if self.is_last else stop.activation.to(self.dtype)
         finally:
             self.batch = self._received = None
         if not self._tally:

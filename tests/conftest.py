@@ -5,6 +5,8 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores go to the ranks
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="modules-")  # not the user's home
+# Without keys, botocore would ask the cloud's metadata address for some.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -54,7 +54,7 @@ def test_a_path_is_taken_as_it_is_typed(name, tmp_path):
         ("model=tiny model.path=x", "Set only one"),
         ("train.steps=1,2", "--multirun"),
         ("train.steps=[", "Cannot read train.steps=["),
-        ("run.dir=s3://bucket/run", "not the URL"),
+        ("run.dir=gs://bucket/run", "not the URL"),
         ("trian", "neither a command nor key=value"),
         ("strategy.tp=8", "needs 8 GPUs on one node"),
         ("strategy.dp=3 strategy.tp=4", "needs 12 GPUs, and the cluster has 8"),

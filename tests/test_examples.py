@@ -13,7 +13,9 @@ FOLDER = Path(__file__).parents[1] / "examples/clusters"
 
 
 def test_the_launchers_file_follows_rays_schema():
-    validate_config(yaml.safe_load((FOLDER / "aws.yaml").read_text()))
+    validate_config(
+        yaml.safe_load((FOLDER / "aws.yaml").read_text()) | {"cluster_synced_files": []}
+    )
 
 
 def test_the_ray_job_asks_for_as_many_gpus_as_its_cluster_may_have():

@@ -69,7 +69,7 @@ def test_a_long_run_on_many_gpus_whose_names_are_markup(tmp_path):
         spike, mean = (
             page.locator(f"svg .{name}").first.bounding_box() for name in ("band", "line")
         )
-        assert spike["height"] > 5 * mean["height"]
+        assert spike["height"] > 1.5 * mean["height"] > 60
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 

@@ -91,7 +91,7 @@ class Holders:
         results_by(calls, time.monotonic() + patience)
 
     def dismiss(self, nodes: Collection[str]) -> None:
-        for node in [node for node in self.actors if node in nodes]:
+        for node in self.actors.keys() & set(nodes):
             ray.kill(self.actors.pop(node))
 
 

@@ -31,6 +31,7 @@ class Team:
         self._working: dict[Hand, Any] = {}
         self._endings: dict[Hand, Ending] = {}
         self._asking: Any = None
+        self._looks_again_at = 0.0
 
     def workers(self) -> list[dict[str, Any]]:
         return [
@@ -76,7 +77,10 @@ class Team:
     @property
     def is_working(self) -> bool:
         """False once all ranks have ended, or anything has gone wrong."""
-        self._collect(0)
+        # Looking at thousands of calls takes a while. The driver gives it a tenth of its time.
+        if (started := time.monotonic()) >= self._looks_again_at:
+            self._collect(0)
+            self._looks_again_at = started + 10 * (time.monotonic() - started)
         failed = any(ending.failure for ending in self._endings.values())
         return bool(self._working) and not failed and not self._watch.sees_trouble()
 

@@ -40,12 +40,14 @@ class Watch:
 
     def sees_trouble(self) -> bool:
         waited = time.monotonic() - self._sent_at
-        self._update_members()
+        if self._pulses:
+            self._update_members()
         steps = [ray.get(call) or 0.0 for call in self._answered(self._pulses, 0)]
         self._stuck_for = max(self._stuck_for, *steps, 0) if steps else self._stuck_for
         if self._pulses and waited > self.patience:
             self._silent |= self._pulses.keys()
         elif not self._pulses and waited > min(PULSE_SECONDS, self.patience / 4):
+            self._update_members()
             self._pulses = {member: actor.pulse.remote() for member, actor in self._actors.items()}
             self._sent_at = time.monotonic()
         return bool(self._dead or self._silent or self.stall())

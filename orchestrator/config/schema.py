@@ -71,13 +71,14 @@ class TrainConfig:
     steps: Count | None = key(None, "How long, in optimizer steps")
     epochs: Positive | None = key(None, "How long, in passes over the data. Default: 1")
     global_batch: Count = key(16, "Sequences in an optimizer step, under every layout")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = key(
         "auto", "Of the arithmetic. auto: bf16 where the GPUs have it, else fp16; fp32 on CPU"
     )
     seed: Natural = key(0, "Of the initial weights, the order of rows and dropout")
     max_minutes: Positive | None = key(None, "Save and stop after this long")
     eval_every_steps: Natural | Auto = key("auto", "And at the last. auto: a tenth of the run")
     loss: str | None = key(None, "The import path of a loss of your own")
+    compile: bool = key(False, "Compile each layer with torch.compile")
 
 
 @dataclass(frozen=True)

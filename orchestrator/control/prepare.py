@@ -1,5 +1,6 @@
 """From a config to a job: find the model, tokenise the data, and settle what was left open."""
 
+import importlib.util
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from orchestrator.record.folder import RunFolder
 from orchestrator.state.shelf import MANIFEST, Shelf, base_seed_of, checkpoint_in
 from orchestrator.state.start import Start
 from strategies import UserError
+from strategies.check import Support
+from strategies.tuning import Tuning
 
 DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
@@ -39,7 +42,18 @@ def prepare(config: Config, model: Model, folder: RunFolder, display: Display | 
     folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
     rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
-    return Job(config, start, tokens.trained, steps, shelf, model.support.unused(), tokens.held_out)
+    tuning = tuning_of(config, model.support, packed=tokens.is_packed)
+    return Job(
+        config, start, tokens.trained, steps, shelf, model.support.unused(), tokens.held_out, tuning
+    )
+
+
+def tuning_of(config: Config, support: Support, *, packed: bool) -> Tuning:
+    train = config.train
+    if train.precision == "fp8" and not importlib.util.find_spec("torchao"):
+        raise UserError("train.precision=fp8 needs torchao. Install it with: pip install torchao")
+    found = support.tuning(packed=packed, own_loss=bool(train.loss))
+    return replace(found, compile=train.compile, fp8=train.precision == "fp8")
 
 
 def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> Start:

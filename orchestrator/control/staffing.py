@@ -23,6 +23,8 @@ from orchestrator.record.result import RunFailed
 from strategies import Layout, UserError
 
 POLL_SECONDS = 0.1
+LOOK_SECONDS = 0.5
+"""Between two looks at the cluster during training."""
 SPARE_SECONDS = 60
 """For which a warm worker that no plan wants is kept, before its GPU is left to other jobs."""
 
@@ -46,7 +48,7 @@ class Staffing:
         self._refused: set[str] = set()
         self._target: Plan | None = None
         self._changed_at = time.monotonic()
-        self._asked_for = 0
+        self._asked_for, self._looked_at = 0, -LOOK_SECONDS
 
     def next_plan(self, stop: Stop, display: Display, save: Callable[[], None]) -> Plan | None:
         """One whose workers are warm. None if the run is asked to stop first."""
@@ -78,8 +80,12 @@ class Staffing:
 
     def wants_a_pause(self, current: Plan, *, may_grow: bool) -> bool:
         """For a growth whose workers are warm, or to get off a node that is being drained."""
+        if time.monotonic() - self._looked_at < LOOK_SECONDS:
+            return False
+        self._looked_at = time.monotonic()
         self._review(0)
-        if any(node.id in self._scout.draining for node in current.nodes):
+        draining = self._scout.draining
+        if any(node.id in draining for node in current.nodes):
             self._target = None
             return True
         if self._target:
@@ -111,8 +117,7 @@ class Staffing:
     def keepers(self, plan: Plan) -> list[str]:
         """The nodes that hold a plan's snapshots: its own and, if it has only one, another."""
         own = list(dict.fromkeys(node.id for node in plan.nodes))
-        others = [node.id for node in self._nodes() if node.id not in own]
-        return own if own[1:] else own + others[:1]
+        return own if own[1:] else own + [n.id for n in self._nodes() if n.id != own[0]][:1]
 
     def _hire(self, plan: Plan) -> None:
         self._target = plan
@@ -127,7 +132,7 @@ class Staffing:
             if node not in self._refused:
                 self._refused.add(node)
                 failures.append(Failure("bad_request", reason, frozenset({node})))
-        there = {node.id for node in self._nodes()}
+        there = {node.id for node in self._nodes()} if self._target else set()
         if failures or (self._target and any(n.id not in there for n in self._target.nodes)):
             self._target = None
         if failures and not self.first:

@@ -29,6 +29,11 @@ class Tokens(NamedTuple):
     held_out: Path | None
     """The cache whose held-out sequences are evaluated."""
 
+    @property
+    def is_packed(self) -> bool:
+        held_out = self.held_out and Sequences(self.held_out, held_out=True)
+        return Sequences(self.trained).is_packed or bool(held_out and held_out.is_packed)
+
 
 def tokenise(config: Config, model: "Model", folder: RunFolder | None, display: Display) -> Tokens:
     data = config.data

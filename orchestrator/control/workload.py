@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.data.sequences import Sequences
+from orchestrator.control.tokens import Tokens
 from orchestrator.engine.adapters import find_adapters
 from orchestrator.engine.job import Job
 from orchestrator.engine.model import Model
@@ -25,13 +25,13 @@ _PREVIEWS: dict[str, tuple[Support, ModelShape]] = {}
 def preview(config: Config, model: Any) -> tuple[Workload, str]:
     """For `plan`, which checks only the model's first layers. With a warning, if one is due."""
     masked = config.data.pack or _is_windowed(config, model)
-    key = f"{masked} {config.lora} {model.to_json_string(use_diff=False)}"
+    key = f"{masked} {config.lora} {config.train.loss} {model.to_json_string(use_diff=False)}"
     if key not in _PREVIEWS:  # so that many plans for one model take a moment each
         support = Support(shallow(model, PREVIEW_LAYERS))
-        _PREVIEWS[key] = (
-            support if support.reference else Support(model),
-            shape_of(model, masked=masked, lora=find_adapters(config.lora, model)),
-        )
+        support = support if support.reference else Support(model)
+        tuning = support.tuning(packed=config.data.pack, own_loss=bool(config.train.loss))
+        lora = find_adapters(config.lora, model)
+        _PREVIEWS[key] = support, shape_of(model, masked=masked, lora=lora, tuning=tuning)
     support, shape = _PREVIEWS[key]
     warning = "" if support.reference else " No split of this family could be checked."
     if config.data.pack and support.refusal("packing"):
@@ -40,10 +40,9 @@ def preview(config: Config, model: Any) -> tuple[Workload, str]:
 
 
 def workload(job: Job, model: Model) -> Workload:
-    config, packed = job.config, Sequences(job.tokens).is_packed
-    packed |= bool(job.held_out and Sequences(job.held_out, held_out=True).is_packed)
+    config, packed = job.config, Tokens(job.tokens, job.held_out).is_packed
     masked = packed or _is_windowed(config, model.config)
-    shape = shape_of(model.config, masked=masked, lora=job.start.lora)
+    shape = shape_of(model.config, masked=masked, lora=job.start.lora, tuning=job.tuning)
     work = _checked(config, model.config, model.support, shape)
     if packed and (reason := model.support.refusal("packing")):
         raise UserError(

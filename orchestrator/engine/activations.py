@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from orchestrator.planner.shape import Activations
 from strategies import hooks
+from strategies.batch import Documents
 from strategies.blocks import find_blocks
+from strategies.documents import attend_by_document
 from strategies.expert import find_experts
 from strategies.skeleton import find_layers
 from strategies.stage import call
@@ -22,16 +24,21 @@ TOKENS = 251
 """A prime, so that no width is taken for it."""
 
 
-def trace_activations(model: Any, *, masked: bool) -> dict[int, Activations] | None:
+def trace_activations(
+    model: Any, *, masked: bool, by_document: bool
+) -> dict[int, Activations] | None:
     """By the bytes of a number. None for a family whose forward pass needs the numbers."""
     logging.getLogger(FakeTensorMode.__module__).setLevel(
         logging.CRITICAL
     )  # it logs what it raises
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+            documents = Documents((100, TOKENS - 100)) if by_document else None
+            if by_document:
+                attend_by_document(model)
             tracer = _Tracer(model, masked=masked)
             with saved_tensors_hooks(tracer.count, lambda tensor: tensor):
-                call(model, torch.ones(1, TOKENS, dtype=torch.long))
+                call(model, torch.ones(1, TOKENS, dtype=torch.long), None, documents)
     except Exception:
         return None
     return {number: tracer.activations(number) for number in (2, 4)}

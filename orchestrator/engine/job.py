@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
 from orchestrator.state.shelf import Progress, Shelf
+from strategies.tuning import Tuning
 
 if TYPE_CHECKING:
     from orchestrator.state.start import Start
@@ -26,6 +27,7 @@ class Job:
     frozen: frozenset[str]
     """Parameters that get no gradient, and so must not decay either."""
     held_out: Path | None = None
+    tuning: Tuning = Tuning()
 
     @property
     def model(self) -> Any:

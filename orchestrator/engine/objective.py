@@ -23,20 +23,16 @@ class Objective:
         self._own = imported("train.loss", path) if path else None
         self.balance = balance.coefficient(last.model)
 
-    def begin(
-        self, per_token: float = 0.0, per_row: float = 0.0
-    ) -> tuple[Callable[..., Any], Tensor]:
+    def begin(self, per_row: float = 0.0) -> tuple[Callable[..., Any], Tensor]:
         """A pipeline's loss, and where it adds up this rank's share of each of `Losses`."""
         sums = torch.zeros(3, dtype=torch.float64, device=self._stage.grid.device)
-        return partial(self._loss, sums, per_token, per_row * (self.balance or 0.0)), sums
+        return partial(self._loss, sums, per_row * (self.balance or 0.0)), sums
 
-    def _loss(
-        self, sums: Tensor, per_token: float, per_row: float, batch: MicroBatch, *outputs: Tensor
-    ) -> Tensor:
+    def _loss(self, sums: Tensor, per_row: float, batch: MicroBatch, *outputs: Tensor) -> Tensor:
         loss = losses(self._stage, batch, outputs, self._own)
         self._at_its_fullest()
         sums.add_(loss.counted_once(self._stage.grid).detach())
-        return loss.tokens * per_token + loss.balance * per_row
+        return loss.tokens * batch.scale + loss.balance * per_row
 
     def count(self, targets: int, counted: float) -> float:
         """What the loss is divided by. A user's own says so only after the backward pass."""

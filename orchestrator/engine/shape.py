@@ -11,9 +11,12 @@ from strategies.blocks import Block, find_blocks, output_dim
 from strategies.expert import find_experts
 from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
+from strategies.tuning import Tuning
 
 
-def shape_of(config: Any, *, masked: bool, lora: Lora | None = None) -> ModelShape:
+def shape_of(
+    config: Any, *, masked: bool, lora: Lora | None = None, tuning: Tuning = Tuning()
+) -> ModelShape:
     """`masked`: attention is given a mask, as it is for packed documents."""
     model, text = skeleton(config), config.get_text_config()
     if lora:
@@ -48,7 +51,9 @@ def shape_of(config: Any, *, masked: bool, lora: Lora | None = None) -> ModelSha
         in_experts=sum(map(_size, experts)),
         active=tuple(map(active, layers)) if experts else None,
         adapters=sum(p.numel() for name, p in model.named_parameters() if is_adapter(name)),
-        traced=trace_activations(model, masked=masked),  # last, as it changes the model
+        fused_loss=tuning.fused_loss,
+        # Last, as it changes the model.
+        traced=trace_activations(model, masked=masked, by_document=tuning.by_document),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine import optimizer
-from orchestrator.engine.batches import micro_batches
+from orchestrator.engine.batches import micro_batches, rows_of_step
 from orchestrator.engine.job import Halted, Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.model import DTYPES
@@ -23,6 +24,7 @@ from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.shelf import Progress
 from orchestrator.state.snapshot import Snapshot
 from strategies import gradients
+from strategies.batch import to_device
 from strategies.compose import compose
 from strategies.grid import Grid
 from strategies.offload import store_for
@@ -53,13 +55,14 @@ class Trainer:
         self.is_intact = False
         """Whether the boxes hold exactly the state after `progress.step`."""
         self.paces: list[tuple[float, float]] = []
-        self._sequences = Sequences(job.tokens, job.config.data.weights)
+        sequences = Sequences(job.tokens, job.config.data.weights)
+        self._rows_of = lru_cache(1)(partial(rows_of_step, job, sequences, grid))
         config, offloaded = job.config, grid.layout.offload != "none"
         self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
         self._scaled = config.train.precision == "fp16"
         self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
         dtype = DTYPES[config.train.precision]
-        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora)
+        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora, job.tuning)
         weights = [(w, w in stage.fixed) for stage in self.stages for w in stage.weights]
         self.shards = [optimizer.Shard(weight, store) for weight, fixed in weights if not fixed]
         self._fixed = [
@@ -132,15 +135,13 @@ class Trainer:
 
     def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         started = time.perf_counter()
-        train, optim = self.job.config.train, self.job.config.optim
-        step, scale = self.progress.step + 1, self.progress.loss_scale
-        rows = self._sequences.batch(step, train.global_batch, train.seed)
-        targets = sum(row.targets for row in rows)
-        batches = micro_batches(rows, self.grid, self.job.seq_len, f"{train.seed} {step}")
+        optim, step, scale = self.job.config.optim, self.progress.step + 1, self.progress.loss_scale
+        batches, rows, tokens, targets = self._rows_of(step, scale)
 
-        objective, sums = self._objective.begin(scale / max(targets, 1), scale / len(rows))
+        objective, sums = self._objective.begin(scale / rows)
         Pipeline(self.stages, self.grid, batches, objective).run()
         squared_norm = self._finish_gradients()
+        self._rows_of(step + 1, scale)  # while the device is still at work
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
         measures = self.meter.take_peak(), self._pace.seconds, self._pace.tokens
@@ -162,7 +163,7 @@ class Trainer:
         self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
         self.is_intact = True
 
-        seconds, tokens = time.perf_counter() - started, sum(len(row.ids) for row in rows)
+        seconds = time.perf_counter() - started
         metrics = {
             "step": step,
             "time": time.time(),
@@ -177,7 +178,7 @@ class Trainer:
             "peak_memory_gib": max(peaks) / 2**30,
         }
         if self._objective.balance is not None:
-            metrics["aux_loss"] = sum(aux_loss) / len(rows)
+            metrics["aux_loss"] = sum(aux_loss) / rows
         metrics |= {"loss_scale": scale} if self._scaled else {}
         metrics |= {} if finite else {"skipped": True}
         return metrics, Requests(*map(any, requests))
@@ -211,10 +212,11 @@ class Trainer:
 
     def tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
         """Each of the numbers as every rank has it."""
-        device = self.grid.device
-        mine = torch.stack(
-            [torch.as_tensor(n, dtype=torch.float64, device=device) for n in numbers]
-        )
+        plain = [0 if isinstance(number, Tensor) else number for number in numbers]
+        mine = to_device(torch.tensor(plain, dtype=torch.float64), self.grid.device)
+        for place, number in enumerate(numbers):
+            if isinstance(number, Tensor):
+                mine[place] = number
         told = self.grid["world"].all_gather(mine[None]).T.tolist()
         if self._halted():  # an aborted collective of NCCL ends with garbage, and with no error
             raise Halted

@@ -42,7 +42,7 @@ def choose(
     least = rules.least_degrees(strategy)
     if problem := rules.against_model(least, work, strategy):
         raise UserError(problem)
-    usable = [node for node in nodes if node.bf16 or work.precision != "bf16"]
+    usable = [node for node in nodes if node.bf16 or work.precision not in ("bf16", "fp8")]
     if nodes and not usable:
         raise ClusterTooSmall("These GPUs have no bf16. Use others, or train.precision=fp16.")
     if problem := rules.against_cluster(least, usable):

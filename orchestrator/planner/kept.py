@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.planner.layouts import Array, Layouts
+from strategies.tuning import LOGITS_AT_ONCE, MOST_CHUNKS
 
 
 class Kept:
@@ -89,4 +90,21 @@ class Kept:
         waiting = count * (4 + self._each.logit) * others
         copy = 0 if self._virtual else self.number % 4  # CUDA's logsumexp makes one more
         in_loss = np.where(c.tp == 1, 12, 8 + copy) + self._each.logit
-        return waiting + count * in_loss, waiting
+        # The fused loss holds a chunk in fp32 and as it is multiplied, and its results.
+        chunk = count / np.minimum(count // LOGITS_AT_ONCE + 1, MOST_CHUNKS)
+        hidden = 3 * self.own_tokens * self.model.width * c.share.has_head
+        fused = chunk * (4 + self.number % 4) + (hidden + self.head_gradient) * self.number
+        is_fused = self.model.fused_loss & (c.pp_schedule != "gpipe")
+        return np.where(is_fused, fused, waiting + count * in_loss), waiting
+
+    @cached_property
+    def head_gradient(self) -> Array:
+        """Its numbers."""
+        model = self.model
+        return (
+            self.c.share.has_head
+            * model.width
+            * model.vocabulary
+            * (not model.adapters)
+            / self.c.tp
+        )

@@ -86,7 +86,7 @@ class Footprint:
     @cached_property
     def moments(self) -> list[Memory]:
         c, n, kept = self.c, self.number, self._kept.all_in_flight
-        layer, outside, head = c.layer_held, c.outside_held, self._head_gradient
+        layer, outside, head = c.layer_held, c.outside_held, n * self._kept.head_gradient
         masters, optimizer = (c.sharded_trained * size * self._on_gpu for size in (MASTER, MOMENTS))
         # Under adapters, weights have the arithmetic's precision, and only ZeRO-3 shards them.
         masters = masters + n * (c.sharded - c.sharded_trained) * (c.zero == 3) * self._on_gpu
@@ -199,9 +199,3 @@ class Footprint:
         undone = self._kept.micro_batch * (c.micro_batches <= self._kept.in_flight)
         kept = (c.micro_batches > 1) & (self._on_gpu | ~self._reduces)
         return np.maximum(late - undone, 0) * kept, late
-
-    @property
-    def _head_gradient(self) -> Array:
-        c, model = self.c, self.model
-        trained = model.width * model.vocabulary * (not model.adapters)
-        return self.number * c.share.has_head * trained / c.tp

@@ -55,6 +55,7 @@ class ModelShape:
     """With experts: the parameters of each layer that one token goes through."""
     traced: Mapping[int, Activations] | None = None
     """By the bytes of a number."""
+    fused_loss: bool = False
     adapters: int = 0
     """Under LoRA, the parameters that are trained. They count among those of the layers."""
 

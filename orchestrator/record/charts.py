@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT = 960, 230
-LEFT, RIGHT, TOP, BOTTOM = 58, 14, 22, 26
+LEFT, RIGHT, TOP, BOTTOM = 64, 14, 22, 26
 MOST_POINTS = 480
 Points = Sequence[tuple[float, float | None]]
 
@@ -22,6 +22,8 @@ class Chart:
     def over(cls, points: Points, last_step: int, *, from_zero: bool) -> "Chart":
         values = [value for _, value in points if value is not None] or [0.0]
         low, high = 0.0 if from_zero else min(values), max(values)
+        means = [part[:, 1].mean() for part in _stretches(points)] or [high]
+        high = min(high, 2 * max(means) - low)  # one spike must not flatten a long run's line
         margin = (high - low) * 0.05 or 1.0
         return cls(max(last_step, 1), low if from_zero else low - margin, high + margin)
 
@@ -29,6 +31,7 @@ class Chart:
         return round(LEFT + step / self.last_step * (WIDTH - LEFT - RIGHT), 1)
 
     def y(self, value: float) -> float:
+        value = min(value, self.high)
         return round(
             TOP + (self.high - value) / (self.high - self.low) * (HEIGHT - TOP - BOTTOM), 1
         )

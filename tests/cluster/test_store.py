@@ -39,7 +39,7 @@ class Store:
 def store(monkeypatch):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     (store := Store()).start()
-    keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "EC2_METADATA_DISABLED": "true"}
+    keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}
     for name, value in (keys | {"ENDPOINT_URL": f"http://127.0.0.1:{store.port}"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
     place(URL).fs.mkdirs("bucket", exist_ok=True)

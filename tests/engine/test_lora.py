@@ -77,11 +77,11 @@ def test_in_bf16_it_resumes_under_another_layout_and_keeps_no_frozen_weight(tmp_
 
 
 def test_the_planner_knows_its_memory(tmp_path):
-    model = save_model(tmp_path / "m", hidden_size=256, intermediate_size=768)
+    model = save_model(tmp_path / "m", hidden_size=256, intermediate_size=768, num_hidden_layers=10)
     settings = {"train.global_batch": 2, "cluster.gpu_memory_gib": 1, "train.precision": "bf16"}
     run = Run.create(tmp_path, model, random_rows([4] * 2), settings | LORA | {"data.seq_len": 4})
-    whole, sharded = peaks(run, layout(micro_batch=1), layout(dp=2, zero=3, micro_batch=1))
-    assert whole * 2**30 < 1.3 * 2 * 4.0e6 and sharded < whole  # 4.0M parameters of 2 bytes
+    whole, sharded = peaks(run, layout(10, micro_batch=1), layout(10, dp=2, zero=3, micro_batch=1))
+    assert whole * 2**30 < 1.3 * 2 * 8.0e6 and sharded < whole  # 8.0M parameters of 2 bytes
 
 
 def test_a_target_that_is_not_there_lists_those_that_are(tmp_path, llama):

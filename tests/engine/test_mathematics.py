@@ -134,15 +134,14 @@ def test_small_updates_reach_the_master_weights_in_bf16(tmp_path, llama):
 
 def _poison(grid, steps):
     """On the last rank alone, makes one gradient infinite in these steps."""
-    passes = Trainer._forward_and_backward
+    passes = Trainer._finish_gradients
 
     def poisoned(trainer, *args):
-        result = passes(trainer, *args)
         if trainer.progress.step + 1 in steps and grid.rank == grid.layout.gpus - 1:
             trainer.shards[-2].gradient.fill_(math.inf)
-        return result
+        return passes(trainer, *args)
 
-    Trainer._forward_and_backward = poisoned
+    Trainer._finish_gradients = poisoned
 
 
 def _poison_step_two(grid):

@@ -1,0 +1,152 @@
+"""A chat fine-tune beside the Trainer of `transformers`: `python -m benchmarks.chat`.
+
+Each contender has a process of its own, and they take turns, a step each. A step has about 8
+conversations. Their lengths are drawn as in chat data, and their words from Python's documentation.
+Memory is the most that the process held: on the GPU, or else resident.
+"""
+
+import argparse
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import quantiles
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.harness import print_table
+from orchestrator.data.sequences import Row, Sequences
+from orchestrator.engine.job import Job
+from orchestrator.engine.rendezvous import Meeting
+from orchestrator.engine.trainer import Requests, Trainer
+from tests.support.runs import Run, layout
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSATIONS, IN_A_STEP, SEQ_LEN = 400, 8, 512
+Stepped = Callable[[int], None]
+"""Is told a step's target tokens, and returns when the next may begin."""
+
+
+def conversations() -> list[dict[str, Any]]:
+    draw, words = random.Random(0), " ".join(topics.values()).split()
+
+    def turn(role: str, usual_words: float) -> dict[str, str]:
+        start, count = draw.randrange(len(words) - 999), usual_words * draw.lognormvariate(0, 0.8)
+        return {"role": role, "content": " ".join(words[start : start + 1 + int(count)])}
+
+    return [{"messages": [turn("user", 15), turn("assistant", 40)]} for _ in range(CONVERSATIONS)]
+
+
+def ours(job: Job, stepped: Stepped) -> None:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    how = layout(job.model.num_hidden_layers, micro_batch=job.config.train.global_batch)
+    trainer = Trainer(job, Meeting().join(how, 0, device, f"{job.config.run.dir}/ranks"))
+    trainer.restore(None)
+    while True:
+        stepped(trainer.step(Requests())[0]["target_tokens"])
+
+
+def theirs(job: Job, stepped: Stepped, *, padding_free: bool) -> None:
+    """From the same tokens and labels, each conversation a row."""
+
+    def example(row: Row) -> dict[str, list[int]]:
+        return {"input_ids": row.ids.tolist(), "labels": [-100, *row.labels[:-1].tolist()]}
+
+    class Timed(transformers.Trainer):  # type: ignore[misc]
+        def training_step(self, model: Any, inputs: Any, *args: Any) -> Any:
+            self.targets = int(inputs["labels"].ne(-100).sum())
+            return super().training_step(model, inputs, *args)
+
+    class Turns(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stepped(trainer.targets)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model.config.use_cache = False  # or padding-free rows would attend to each other
+    padding = transformers.DataCollatorForSeq2Seq(tokenizer)
+    settings = transformers.TrainingArguments(
+        job.config.run.dir,
+        per_device_train_batch_size=IN_A_STEP,
+        bf16=torch.cuda.is_available(),
+        disable_tqdm=True,
+    )
+    trainer = Timed(
+        model,
+        settings,
+        transformers.DataCollatorWithFlattening() if padding_free else padding,
+        [example(row) for (row,) in Sequences(job.tokens).in_order(1)],
+        callbacks=[Turns()],
+    )
+    trainer.train()
+
+
+def _contend(work: Callable[..., None], job: Job, line: Connection) -> None:
+    def stepped(targets: int) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        line.send((targets, peak))
+        line.recv()
+
+    transformers.logging.disable_progress_bar()
+    work(job, stepped)
+
+
+def race(contenders: dict[str, tuple[Any, Job]], rounds: int) -> dict[str, list[Any]]:
+    """Of each step but the first: target tokens, seconds and the peak so far."""
+    context, lines, found = multiprocessing.get_context("spawn"), {}, {}
+    for name, (work, job) in contenders.items():
+        lines[name], end = context.Pipe()
+        context.Process(target=_contend, args=(work, job, end), daemon=True).start()
+        end.close()
+        found[name] = [lines[name].recv()][1:]
+    for _ in range(rounds):
+        for name, line in lines.items():
+            started = time.perf_counter()
+            line.send(None)
+            targets, peak = line.recv()
+            found[name].append((targets, time.perf_counter() - started, peak))
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=8)
+    settings: dict[str, Any] = {"data.seq_len": SEQ_LEN, "train.steps": 1000, "optim.lr": 5e-5}
+    settings |= {"train.precision": "bf16" if torch.cuda.is_available() else "fp32"}
+    with tempfile.TemporaryDirectory() as folder:
+        apart = Run.create(Path(folder, "apart"), MODEL, conversations(), settings).job
+        rows = round(Sequences(apart.tokens).tokens / CONVERSATIONS * IN_A_STEP / SEQ_LEN)
+        settings |= {"data.pack": True, "train.global_batch": rows}
+        packed = Run.create(Path(folder, "packed"), MODEL, conversations(), settings).job
+        contenders = {
+            "Ours": (ours, packed),
+            "Trainer": (partial(theirs, padding_free=False), apart),
+            "Trainer, padding-free": (partial(theirs, padding_free=True), apart),
+        }
+        found = race(contenders, parser.parse_args().rounds)
+
+    def speed(name: str) -> float:
+        return sum(step[0] for step in found[name]) / sum(step[1] for step in found[name])
+
+    def row(name: str) -> list[str]:
+        low, _, high = quantiles(targets / seconds for targets, seconds, _ in found[name])
+        spread, peak = f"{speed(name):,.1f} ({low:,.0f} to {high:,.0f})", found[name][-1][2]
+        return [name, spread, f"{speed('Ours') / speed(name):.2f}", f"{peak / 2**30:.2f}"]
+
+    header = ["", "Target tokens a second (quartiles)", "Our speed over it", "Peak, GiB"]
+    print_table(f"Tuning {MODEL} on chat", header, map(row, found))
+
+
+if __name__ == "__main__":
+    main()
