@@ -75,5 +75,5 @@ def compose(
     for stage in stages:
         for weight in stage.weights:
             weight.parameter.requires_grad &= weight.name not in frozen
-        zero.shard(stage, store)
+        stage.state = zero.shard(stage, store)
     return stages

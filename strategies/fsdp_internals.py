@@ -59,7 +59,7 @@ def finish_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-def forget_forward_passes(unit: nn.Module) -> None:
+def forget_forward_passes(unit: FSDPModule) -> None:
     """FSDP2 notes each one, to know what to prefetch in its backward pass."""
     if group := _group(unit):
         group.comm_ctx.post_forward_order.clear()

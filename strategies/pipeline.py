@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from strategies import fsdp_internals, zero
 from strategies.batch import MicroBatch
 from strategies.dropout import reseed
 from strategies.grid import Grid
@@ -42,16 +41,18 @@ class Pipeline:
     @torch.no_grad()
     def run_forward(self) -> None:
         self._follow(forward_program)
-        for stage in self._stages.values():
-            zero.finish_forward_only(stage)
 
     def _follow(self, actions: Callable[[int, int, int, int], list[Action]]) -> None:
         layout, rank = self._grid.layout, self._grid.position.pp
+        for stage in self._stages.values():
+            stage.state.begin_step()
         for verb, task in actions(layout.pp, len(layout.stages), len(self._batches), rank):
             name = task.kind if verb == "run" else verb
             getattr(self, f"_{name}")(self._stages[task.stage], task)
         for messages in self._leaving.values():
             _wait_for(messages)
+        for stage in self._stages.values():
+            stage.state.end_step()
 
     def _forward(self, stage: Stage, task: Task) -> None:
         batch = self._batches[task.micro_batch]
@@ -66,26 +67,25 @@ class Pipeline:
 
     def _backward(self, stage: Stage, task: Task) -> None:
         inputs, outputs = self._in_flight.pop((task.stage, task.micro_batch))
-        if stage.owed:
-            zero.put_off_reduction(stage)
-        else:
-            zero.prepare_backward(stage, last=self._is_last(task))
+        put_off = bool(stage.owed)
+        stage.state.before_backward(last=self._is_last(task) and not put_off, put_off=put_off)
         gradients = _wait_for(self._arriving.pop(task, [])) or [torch.ones_like(outputs[0])]
         live = [n for n, output in enumerate(outputs) if output.requires_grad]  # a tally may not
         torch.autograd.backward([outputs[n] for n in live], [gradients[n] for n in live])
+        stage.state.after_backward()
         self._result = [torch.zeros_like(t) if t.grad is None else t.grad for t in inputs]
         for layer, owed in stage.owed.items():
             self._owed[task.stage, task.micro_batch].append((layer, owed.copy()))
             owed.clear()
 
     def _weights(self, stage: Stage, task: Task) -> None:
-        zero.prepare_backward(stage, last=self._is_last(task))
+        stage.state.before_backward(last=self._is_last(task))
         with torch.no_grad():
             for layer, owed in reversed(self._owed.pop((task.stage, task.micro_batch))):
                 while owed:
                     owed.pop().pay()
-                fsdp_internals.finish_backward_of(layer)
-        fsdp_internals.finish_backward(stage)
+                stage.state.finish_layer(layer)
+        stage.state.after_backward()
 
     def _is_last(self, task: Task) -> bool:
         return task.micro_batch == len(self._batches) - 1

@@ -127,6 +127,8 @@ class Stage(nn.Module):
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
         self.owed: dict[nn.Module, list[Owed]] = {}
         """By layer, under the zero-bubble schedule."""
+        self.state: Any = None
+        """What keeps the weights, and sums their gradients over the replicas."""
         self.batch: MicroBatch | None = None
         """During a forward pass."""
         self._received: Tensor | None = None

@@ -72,6 +72,9 @@ class Weight:
         self.slots: list[tuple[nn.Module, str]] = []  # several, if it is tied
         origin = (0,) * len(shape)
         self.pieces = [Piece(self.shape, origin, origin)]
+        self.master: Tensor | None = None
+        """In fp32, as is the step's gradient. Both are None where FSDP2 keeps them."""
+        self.gradient: Tensor | None = None
 
     @property
     def parameter(self) -> nn.Parameter:

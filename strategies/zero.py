@@ -1,4 +1,4 @@
-"""Data parallelism and ZeRO, all through FSDP2.
+"""ZeRO, through FSDP2.
 
 The stages differ only in when weights are gathered and gradients are reduced:
 
@@ -6,10 +6,11 @@ The stages differ only in when weights are gathered and gradients are reduced:
     2      weights stay for the step; gradients are reduced after every micro-batch
     3      a layer's weights are gathered for each pass, and freed after it
 
-Stage 0 is stage 1 with shard groups of one rank.
+Stage 0 is stage 1 with shard groups of one rank. Without offload, `replicas` does that faster.
 """
 
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
@@ -28,11 +29,12 @@ from strategies import fsdp_internals
 from strategies.expert import find_experts
 from strategies.grid import Grid
 from strategies.offload import Store
+from strategies.replicas import Replicas
 from strategies.stage import Stage
 from strategies.weights import Weight
 
 
-def shard(stage: Stage, store: Store) -> None:
+def shard(stage: Stage, store: Store) -> "Sharded | Replicas":
     """Shards the stage's fp32 master weights over the replicas, and gives them memory."""
     for weight in stage.weights:
         if not weight.shape:
@@ -42,9 +44,17 @@ def shard(stage: Stage, store: Store) -> None:
             weight.put(torch.zeros(weight.parameter.shape, dtype=stage.dtype, device=device))
     # Experts that EP has shared out have fewer replicas than the rest, so they form units apart.
     apart = stage.grid.layout.ep > 1
-    experts = [module for layer in stage.layers for module in find_experts(layer) if apart]
-    _shard_units(stage, store, experts, "expert_replicate", "expert_shard")
-    _shard_units(stage, store, [*_separable(stage.layers), stage], "replicate", "shard")
+    experts = {layer: find_experts(layer) * apart for layer in stage.layers}
+    layers, layout = _separable(stage.layers), stage.grid.layout
+    if stage.grid["shard"].size == 1 and layout.zero < 3 and layout.offload == "none":
+        units: list[tuple[nn.Module, str]] = []
+        for layer in reversed(stage.layers):
+            units += [(module, "expert_replicate") for module in experts[layer]]
+            units += [(layer, "replicate")] * (layer in layers)
+        return Replicas(stage, [*units, (stage, "replicate")])
+    _shard_units(stage, store, list(chain(*experts.values())), "expert_replicate", "expert_shard")
+    _shard_units(stage, store, [*layers, stage], "replicate", "shard")
+    return Sharded(stage)
 
 
 def _stays_whole(stage: Stage, weight: Weight) -> bool:
@@ -103,27 +113,37 @@ def _mesh(grid: Grid, replicate: str, shard: str) -> DeviceMesh:
     return DeviceMesh.from_group(groups, grid.device.type, ranks, mesh_dim_names=(replicate, shard))
 
 
-def prepare_backward(stage: Stage, *, last: bool) -> None:
-    """Says what FSDP2 is to do after the coming backward pass."""
-    assert isinstance(stage, FSDPModule)
-    zero = stage.grid.layout.zero
-    stage.set_is_last_backward(last)
-    stage.set_requires_gradient_sync(last or zero >= 2)
-    # Until HSDP's groups have met, FSDP2 keeps the gradients on the GPU, offload or not.
-    stage.set_requires_all_reduce(last or stage.grid.layout.offload != "none")
-    stage.set_reshard_after_backward(last or zero == 3)
+class Sharded:
+    """Tells FSDP2 where in the step it is."""
 
+    def __init__(self, stage: Any) -> None:
+        self._stage, self._is_owed, self._has_gone_back = stage, False, False
 
-def put_off_reduction(stage: Stage) -> None:
-    """For a backward pass that leaves the weights' gradients for later."""
-    assert isinstance(stage, FSDPModule)
-    prepare_backward(stage, last=False)
-    stage.set_requires_gradient_sync(False)
+    def begin_step(self) -> None:
+        self._has_gone_back = False
 
+    def before_backward(self, *, last: bool, put_off: bool = False) -> None:
+        """With `put_off`, the pass leaves the weights' gradients for later."""
+        stage, layout = self._stage, self._stage.grid.layout
+        stage.set_is_last_backward(last)
+        stage.set_requires_gradient_sync((last or layout.zero >= 2) and not put_off)
+        # Until HSDP's groups have met, FSDP2 keeps the gradients on the GPU, offload or not.
+        stage.set_requires_all_reduce((last or layout.offload != "none") and not put_off)
+        stage.set_reshard_after_backward(last or layout.zero == 3)
+        self._has_gone_back, self._is_owed = True, False
 
-def finish_forward_only(stage: Stage) -> None:
-    """Frees the gathered weights, as a step's last backward pass would have."""
-    for unit in stage.modules():
-        if isinstance(unit, FSDPModule):
-            unit.reshard()
-            fsdp_internals.forget_forward_passes(unit)
+    def finish_layer(self, layer: nn.Module) -> None:
+        """For gradients that were put off. FSDP2 sees the others by itself."""
+        fsdp_internals.finish_backward_of(layer)
+        self._is_owed = True
+
+    def after_backward(self) -> None:
+        if self._is_owed:
+            fsdp_internals.finish_backward(self._stage)
+
+    def end_step(self) -> None:
+        """After an evaluation it frees the gathered weights, as a last backward pass would have."""
+        for unit in () if self._has_gone_back else self._stage.modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
+                fsdp_internals.forget_forward_passes(unit)

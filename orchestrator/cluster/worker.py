@@ -5,13 +5,14 @@ import ipaddress
 import os
 import queue
 import socket
+import sys
 import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
     from orchestrator.cluster.rank import Rank
 
 THREADS = 8
+NOT_FOR_TRAINING = ("scipy", "sklearn", "torchao", "torchaudio", "librosa")
+"""`transformers` imports these wherever they are installed, which takes up to seconds each."""
 
 
 class Worker:
@@ -60,7 +63,8 @@ class Worker:
 
         def start() -> Failure | None:
             gc.disable()  # importing makes millions of objects, and all of them stay
-            from orchestrator.cluster.rank import Rank
+            with _hidden(NOT_FOR_TRAINING):
+                from orchestrator.cluster.rank import Rank
 
             self._rank = Rank(self._signals, {p.path: p.here() or p.path for p in parcels})
             failure = self._rank.warm(virtual, model)
@@ -125,3 +129,14 @@ class Worker:
             while True:
                 new.append(self._reports.get_nowait())
         return [report for own, report in new if own == generation]
+
+
+@contextmanager
+def _hidden(packages: Sequence[str]) -> Iterator[None]:
+    names = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in names:
+            del sys.modules[name]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -23,7 +22,7 @@ STEPS_BEFORE_LARGER_SCALE = 2000
 
 
 def own_tensor(weight: Weight) -> Tensor:
-    parameter = weight.parameter
+    parameter = weight.parameter if weight.master is None else weight.master
     return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
 
 
@@ -39,7 +38,7 @@ class Shard:
 
     def __init__(self, weight: Weight, store: Store) -> None:
         self.weight = weight
-        self.parameter = cast(DTensor, weight.parameter)
+        self.parameter = weight.parameter
         self.master = own_tensor(weight)
         self.exp_avg, self.exp_avg_sq = (
             store.allocate(self.master.numel(), travels=False).view_as(self.master)
@@ -48,8 +47,8 @@ class Shard:
 
     @property
     def gradient(self) -> Tensor | None:
-        gradient = cast(DTensor | None, self.parameter.grad)
-        return None if gradient is None else gradient.to_local()
+        gradient = self.parameter.grad
+        return gradient.to_local() if isinstance(gradient, DTensor) else self.weight.gradient
 
     def boxes(self, *, moments: bool) -> Iterator[tuple[Piece, Box]]:
         tensors = {MODEL: self.master}
@@ -84,7 +83,7 @@ class AdamW:
         """Offloaded ones keep their place in the store. The others make room for activations."""
         for shard in self._shards:
             if not self._offloaded:
-                shard.parameter.grad = None
+                shard.parameter.grad = shard.weight.gradient = None
             elif (gradient := shard.gradient) is not None:
                 for (piece,) in _in_pieces([gradient]):
                     self._store.release(piece.zero_())

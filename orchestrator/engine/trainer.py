@@ -72,6 +72,7 @@ class Trainer:
         ]
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
         if not offloaded:
+            self.meter.adopt(w.parameter for w, _ in weights if w.master is not None)
             self.meter.adopt(box.data for box in (*self.boxes(), *self._fixed))
         self._pace = Pace(self.stages[0])
         self._objective = Objective(job, self.stages[-1], self.meter.sample)

@@ -66,6 +66,11 @@ class Layouts:
         return np.where(self.zero > 0, self.shard * self.cp, 1)
 
     @cached_property
+    def is_plain(self) -> Array:
+        """Nothing is gathered, and gradients are reduced where they lie."""
+        return (self.shards == 1) & (self.zero < 3) & (self.offload == "none")
+
+    @cached_property
     def expert_shards(self) -> Array:
         return np.maximum(self.shards // np.gcd(self.shard, self.ep), 1)
 

@@ -97,9 +97,13 @@ class Footprint:
         logits, waiting = self._kept.logits
         early, late = self._gradients
         # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
-        stay = n * c.held * (c.zero < 3)
-        stay_late = stay * ((c.micro_batches > 1) | bool(self.model.adapters and self._on_gpu))
-        two_layers = n * (outside + np.minimum(c.share.layers, 1 + (c.shards > 1)) * layer)
+        # In fp32, plain replicas compute with the masters themselves.
+        stay = n * (c.held - c.held_trained * (c.is_plain & (n == 4))) * (c.zero < 3)
+        stay_late = stay * (
+            (c.micro_batches > 1) | c.is_plain | bool(self.model.adapters and self._on_gpu)
+        )
+        gathered = n * ~c.is_plain
+        two_layers = gathered * (outside + np.minimum(c.share.layers, 1 + (c.shards > 1)) * layer)
         # FSDP2 keeps a reduction's buffer until the next one, though that be in the next pass.
         buffer = GRADIENT * trained * self._reduces
         last_buffer = (
@@ -115,7 +119,7 @@ class Footprint:
 
         in_loss = moment(stay, early, kept, last_buffer)._replace(logits=logits)
         gathering_ends = moment(
-            np.maximum(stay, n * (2 * outside + layer) * self._gathers_ends),
+            np.maximum(stay, gathered * (2 * outside + layer) * self._gathers_ends),
             early,
             kept,
             last_buffer,
@@ -132,14 +136,14 @@ class Footprint:
             np.maximum(stay, two_layers - n * layer), early, kept, head + self._reducing(trained)
         )
         in_first_layer = moment(
-            np.maximum(stay_late, n * (outside + layer)),
+            np.maximum(stay_late, gathered * (outside + layer)),
             np.where(c.pp_schedule == "zero_bubble", early, late),
             left + self._kept.owed / c.chunks + self._kept.layer + self._kept.layer_at_work,
             head + n * trained + buffer,
         )
         # From here on, a lone pass's results are among the gradients.
         counted = GRADIENT / c.shards * (self._on_gpu & (c.micro_batches == 1))
-        ends = np.maximum(stay_late, n * outside)
+        ends = np.maximum(stay_late, gathered * outside)
         after_first_layer = moment(
             ends, late, left, head + self._reducing(trained) - counted * trained
         )
@@ -147,7 +151,7 @@ class Footprint:
             ends, late, left, n * trained_ends + 2 * head * self.model.tied + buffer + put_off
         )
         at_the_end = moment(
-            stay_late * self._reduces,
+            stay_late * (self._reduces | c.is_plain),
             late,
             left,
             self._reducing(trained_ends) - counted * trained_ends,
@@ -180,13 +184,16 @@ class Footprint:
     @cached_property
     def _reduces(self) -> Array:
         """Whether the fullest pass reduces its gradients. Below ZeRO-2 only the last one does."""
-        return (self.c.zero >= 2) | (self.c.micro_batches == 1)
+        return ((self.c.zero >= 2) | (self.c.micro_batches == 1)) & ~self.c.is_plain
 
     def _reducing(self, size: Array) -> Array:
         """A buffer, beside the gradients and then beside the result. A lone rank copies twice."""
         n, result = self.number, GRADIENT * (1 / self.c.shards + (self.c.shards == 1))
         each = np.where(self._reduces, GRADIENT + np.maximum(n, result), np.maximum(n, result - n))
-        return size * each
+        # A plain replica's first pass makes its sums, unless autograd's own will do.
+        c = self.c
+        sums = GRADIENT * (c.micro_batches == 1) * ((n < 4) | (c.dp * c.cp > 1))
+        return size * np.where(c.is_plain, n + sums, each)
 
     @cached_property
     def _gradients(self) -> tuple[Array, Array]:
