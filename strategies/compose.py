@@ -51,11 +51,11 @@ def split_stage(
     # Under GPipe every micro-batch would hold a gradient of the whole head.
     if tuning.fused_loss and stage.is_last and layout.pp_schedule != "gpipe":
         head.fuse_loss(stage)
-    if layout.recompute != "none":
-        recompute.recompute_layers(stage)
     # Compiled code belongs to a class and its sizes, so other layers and later plans use it too.
     for layer in stage.layers if tuning.compile else ():
         hooks.replace_forward(layer, torch.compile(layer.forward))
+    if layout.recompute != "none":  # from outside, or one break in the graph would undo compiling
+        recompute.recompute_layers(stage)
     return stage
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -16,6 +17,8 @@ from strategies.batch import Documents
 from strategies.errors import UserError
 
 IMPLEMENTATION = "by_document"
+ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN would build a plan for each new one."""
 
 
 def attend_by_document(model: Any) -> None:
@@ -45,10 +48,11 @@ def _each_apart(
         t.transpose(1, 2).flatten(0, 1)[None].split(documents.lengths, 1)
         for t in (query, key, value)
     )
-    outputs = [
-        sdpa_attention_forward(module, *(t.transpose(1, 2) for t in document), *args, **kwargs)[0]
-        for document in zip(*parts, strict=True)
-    ]
+    with sdpa_kernel(ANY_LENGTH):
+        outputs = [
+            sdpa_attention_forward(module, *(t.transpose(1, 2) for t in one), *args, **kwargs)[0]
+            for one in zip(*parts, strict=True)
+        ]
     return torch.cat(outputs, 1)[0].unflatten(0, (len(query), -1))
 
 

@@ -18,6 +18,7 @@ DEAR = {
     aten.mm,
     aten.addmm,
     aten._grouped_mm,
+    aten._scaled_mm,
     aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_efficient_attention,

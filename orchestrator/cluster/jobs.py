@@ -24,7 +24,8 @@ class JobsServer:
         address = address or os.environ.get(ADDRESS_VARIABLE)
         address = address or (ambient if ambient.startswith("http") else USUAL_ADDRESS)
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
-        logging.getLogger("ray").setLevel(logging.ERROR)
+        for name in (name for name in logging.root.manager.loggerDict if name.startswith("ray")):
+            logging.getLogger(name).setLevel(logging.ERROR)
         with self._asking(), _variable(ADDRESS_VARIABLE, self.address):  # it overrides any argument
             self._client = JobSubmissionClient(self.address)
 

@@ -83,7 +83,10 @@ def reaching(path: object) -> Iterator[None]:
 
 
 def patiently(
-    work: Callable[[], T], seconds: float | None, sleep: Callable[[float], Any] = time.sleep
+    work: Callable[[], T],
+    seconds: float | None,
+    sleep: Callable[[float], Any] = time.sleep,
+    tell: Callable[[Exception], None] = lambda _: None,
 ) -> T:
     """Tries again through a store's outage, for so long. `sleep` may end that by returning true."""
     deadline, pause = time.monotonic() + (inf if seconds is None else seconds), 0.5
@@ -93,8 +96,9 @@ def patiently(
         except Exception as error:
             if not _is_an_outage(error):
                 raise
+            tell(error)
             if time.monotonic() > deadline or sleep(pause := min(2 * pause, 10)):
-                raise OSError(errno.EIO, f"the store does not answer ({error})") from None
+                raise OSError(errno.EIO, f"the store cannot be used ({error})") from None
 
 
 def _is_an_outage(error: Exception) -> bool:

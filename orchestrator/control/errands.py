@@ -52,18 +52,14 @@ class Errands:
             errand = self._queue.get()
             try:
                 if not self._error:
-                    patiently(errand, self._patience, self._wait)
-                    self._note(is_down=False)
+                    patiently(errand, self._patience, tell=self._note)
+                    self._note(None)
             except Exception as error:
                 self._error = error
             self._queue.task_done()
 
-    def _wait(self, seconds: float) -> None:
-        self._note(is_down=True)
-        time.sleep(seconds)
-
-    def _note(self, *, is_down: bool) -> None:
-        if is_down != self._is_down:
-            self._is_down = is_down
-            trouble = "It does not answer. Training goes on, and it is tried again."
-            self._tell(trouble if is_down else "It answers again.")
+    def _note(self, error: Exception | None) -> None:
+        if bool(error) != self._is_down:
+            self._is_down = bool(error)
+            trouble = f"It cannot be used ({error}). Training goes on, and it is tried again."
+            self._tell(trouble if error else "It answers again.")

@@ -5,6 +5,7 @@ They are a job's uploaded files, and any local ones of a run that lives in an ob
 
 import glob
 import shutil
+import zlib
 from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
 
@@ -24,10 +25,10 @@ DATA_KEYS, MODEL_KEYS = ("data.path", "data.eval_path"), ("model.path", "model.t
 def keep(config: Config, folder: RunFolder) -> list[str]:
     """Returns the paths that are too large."""
     too_large = []
-    for key, number, path in _local_paths(config):
-        copy = folder.path / INPUTS / key / str(number)
+    for key, _, path in _local_paths(config):
+        copy = _copy_of(path, key, folder)
         is_at_risk = folder.mirror or outside_its_package(path) != path
-        if not is_at_risk or key in folder.stand_ins or copy.exists():
+        if not is_at_risk or key in folder.stand_ins or _is_kept(copy, folder):
             continue
         files, is_all = _data_files(path, key) if key in DATA_KEYS else _model_files(path)
         too_large += [path] * (not is_all and (key in DATA_KEYS or bool(config.lora.rank)))
@@ -42,6 +43,17 @@ def keep(config: Config, folder: RunFolder) -> list[str]:
     return too_large
 
 
+def _copy_of(path: str, key: str, folder: RunFolder) -> Path:
+    """Named after the path, as a run may be given other held-out data."""
+    return folder.path / INPUTS / f"{key}-{zlib.crc32(outside_its_package(path).encode()):08x}"
+
+
+def _is_kept(copy: Path, folder: RunFolder) -> bool:
+    """A run is sent to its store after its inputs, but those of a resume may be there in part."""
+    is_first = bool(folder.saved_config and "eval_path" not in copy.name)
+    return copy.exists() or (is_first and (folder.home / INPUTS / copy.name).exists())
+
+
 def _data_files(path: str, key: str) -> tuple[dict[str, DataFile], bool]:
     """By their names in the copy, which keep their order; and whether they are all."""
     files = locate(path, held_out=key == "data.eval_path")[0].files
@@ -52,7 +64,7 @@ def _data_files(path: str, key: str) -> tuple[dict[str, DataFile], bool]:
 
 def _model_files(path: str) -> tuple[dict[str, DataFile], bool]:
     store = LocalFileSystem()
-    found = (file for file in Path(path).iterdir() if file.is_file())
+    found = (file for file in Path(path).glob("[!.]*") if file.is_file())
     files = {f.name: DataFile(f.name, store, store.info(str(f.resolve()))) for f in found}
     if sum(file.size for file in files.values()) <= MOST_BYTES:
         return files, True
@@ -68,8 +80,8 @@ def with_stand_ins(config: Config, folder: RunFolder) -> Config:
     if folder.mirror:
         folder.mirror.fetch(INPUTS)
     values, found = to_values(config), Values()
-    for key, number, _ in gone:
-        if not (copy := folder.path / INPUTS / key / str(number)).is_dir():
+    for key, number, path in gone:
+        if not (copy := _copy_of(path, key, folder)).is_dir():
             continue
         needs_weights = key == "model.path" and (config.lora.rank or not folder.last_checkpoint())
         if needs_weights and folder.facts.get("pretrained") and not any(copy.glob("*.safetensors")):

@@ -140,7 +140,7 @@ def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, sto
                 supervisor.run()
             finally:
                 ask_autoscaler(0)
-                journal.errands.add(job.shelf.discard_drafts)
+                journal.errands.add(partial(job.shelf.discard_drafts, supervisor.attempt))
     journal.errands.finish()
     return supervisor.job
 
@@ -175,7 +175,7 @@ def _conclude(result: Result, config: Config, display: Display) -> None:
     loss = "" if result.loss is None else f", loss {result.loss:.4f}"
     if result.status == "done":
         display.say(
-            f"{result.step} steps{loss}\n"
+            f"{counted(result.step, 'step')}{loss}\n"
             f"{how_to_load(config, result.run_dir)}\n"
             f"Report: {short(result.run_dir / REPORT)}\n"
             f"Train on: {again} train.steps={2 * result.step}",

@@ -51,7 +51,7 @@ def submit(
         variables |= {
             k: v if isinstance(v, str) else json.dumps(v) for k, v in (wanted.env or {}).items()
         }
-        pip = {"pip": _packages(wanted.pip)} if wanted.pip else {}
+        pip = {"pip": _packages(config)} if wanted.pip else {}
         entrypoint = shlex.join(["python", "-m", "orchestrator", *words, f"run.dir={run_dir}"])
         server.submit(
             name, f"exec {entrypoint}", {"working_dir": folder, "env_vars": variables, **pip}
@@ -81,12 +81,21 @@ def _status(info: Any, display: Display) -> int:
     return 2 if info.driver_exit_code == 2 else 1
 
 
-def _packages(wanted: str | tuple[str, ...]) -> list[str]:
+def _packages(config: Config) -> list[str]:
+    wanted = config.submit.pip or ()
     names = [wanted] if isinstance(wanted, str) else list(wanted)
     if "dependencies" not in names:
         return names
+    extras = {
+        "s3": "s3://" in str(to_values(config)),
+        "lora": config.lora.rank,
+        "wandb": config.log.wandb,
+        "fp8": config.train.precision == "fp8",
+    }
+    endings = tuple(f"extra == '{name}'" for name, is_used in extras.items() if is_used)
     ours = importlib.metadata.requires("orchestrator") or []
     needed = [line for line in ours if "extra ==" not in line and not line.startswith("ray")]
+    needed += [line.partition(";")[0] for line in ours if line.endswith(endings)]
     return [*needed, *(name for name in names if name != "dependencies")]
 
 

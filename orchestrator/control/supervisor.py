@@ -43,7 +43,7 @@ class Supervisor:
         self._in_memory: Whole | None = None
         """Between two generations: the newest state that the holders have."""
         self._is_training = self._has_stepped = self._is_ready = self._is_from_memory = False
-        self._attempt, self._step_seconds = "", 0.0
+        self.attempt, self._step_seconds = "", 0.0
 
     def run(self) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
@@ -81,11 +81,11 @@ class Supervisor:
                 spare.actor.rest.remote(self._team.generation)
         self._team, self._has_stepped, self._is_ready = team, False, False
         self._journal.plan(self.job, plan, team.workers())
-        self._attempt = uuid.uuid4().hex[:8]
+        self.attempt = uuid.uuid4().hex[:8]
         orders = Orders(
             self.job,
             self._origin(),
-            self._attempt,
+            self.attempt,
             plan.has_host_room,
             time.monotonic() - self._journal.saved_at if previous else 0.0,
             dict(crew.holders.actors),
@@ -119,7 +119,7 @@ class Supervisor:
         failure = team.end()
         for report in team.last_reports():
             self._record(report, plan)
-        journal.errands.add(partial(self.job.shelf.discard_drafts, self._attempt))
+        journal.errands.add(partial(self.job.shelf.discard_drafts, self.attempt))
         if failure:
             journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
@@ -164,7 +164,8 @@ class Supervisor:
         while (whole := self._in_memory) and whole.moment.step > journal.saved:
             if whole.progress.bad_steps and whole.moment.step < job.steps:
                 return
-            draft = job.shelf.draft(whole.moment.step, uuid.uuid4().hex[:8])
+            self.attempt = attempt = uuid.uuid4().hex[:8]
+            draft = job.shelf.draft(whole.moment.step, attempt)
             if job.shelf.patiently(partial(rescue.save, self._crew, whole, draft, self._patience)):
                 journal.checkpoint(job, Saved(draft, whole.progress))
                 return

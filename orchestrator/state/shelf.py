@@ -152,8 +152,9 @@ class StoreShelf(Shelf):
         (checkpoint / METADATA).write_bytes((draft / METADATA).read_bytes())
         (checkpoint / MANIFEST).write_text(self._manifest_of(progress))
         for old in self.whole()[: -self.keep]:
-            (old / MANIFEST).unlink()
-            _remove(old)
+            with suppress(PermissionError):
+                (old / MANIFEST).unlink()
+                _remove(old)
         return checkpoint
 
     def discard_drafts(self, attempt: str = "*") -> None:
@@ -211,7 +212,7 @@ def _by_step(folders: Iterator[Path]) -> list[Path]:
 
 
 def _remove(folder: Any) -> None:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, PermissionError):
         folder.fs.rm(folder.path, recursive=True)
 
 

@@ -69,7 +69,7 @@ def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_p
     ) as run:
         run.event("checkpoint")
         store.stop()
-        run.until(lambda: "It does not answer" in run.output, "it notices")
+        run.until(lambda: "It cannot be used" in run.output, "it notices")
         run.step(during := len(curve(local)) + 6)
         store.start()
         run.until(lambda: events(local, "checkpoint")[-1]["step"] > during, "a later checkpoint")

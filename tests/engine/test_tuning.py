@@ -54,7 +54,9 @@ def _compiled_twice(grid, job):
 
 def test_compiled_layers_give_the_curve_and_a_new_plan_compiles_nothing(tmp_path, llama, reference):
     run = Run.create(tmp_path, llama, random_rows(), {"train.compile": True})
-    metrics, (first, second) = on_ranks(layout(tp=2, micro_batch=11), _compiled_twice, run.job)[0]
+    metrics, (first, second) = on_ranks(
+        layout(tp=2, micro_batch=11, recompute="full"), _compiled_twice, run.job
+    )[0]
     assert_same_curve(metrics, reference[0])
     assert 0 < first == second
 
@@ -65,9 +67,10 @@ def test_fp8_rounds_more_than_bf16_and_learns_as_well(tmp_path):
     bf16, fp8 = (
         Run.create(tmp_path / name, model, random_rows(), {"train.precision": name}).train(how)
         for name, how in {
-            "bf16": layout(2, micro_batch=11),
+            "bf16": layout(2, tp=2, micro_batch=11),
             "fp8": layout(2, tp=2, micro_batch=11),
         }.items()
     )
     assert_same_curve(fp8, bf16, tolerance=2**-4, keys=["loss", "grad_norm"])  # e4m3's rounding
+    assert abs(fp8[0]["grad_norm"] / bf16[0]["grad_norm"] - 1) > 1e-4
     assert fp8[-1]["loss"] < fp8[0]["loss"] - 0.05
