@@ -1,5 +1,6 @@
 """A run's folder of checkpoints. One counts only once it is whole."""
 
+import time
 import json
 import os
 import re
@@ -50,7 +51,7 @@ class Shelf:
             return StoreShelf(place(path), run_id, keep, patience)
         return Shelf(Path(path), run_id, keep)
 
-    def patiently(self, work: Callable[[], T], *_sleep: Callable[[float], Any]) -> T:
+    def patiently(self, work: Callable[[], T], sleep: Callable[[float], Any] = time.sleep) -> T:
         return work()
 
     def whole(self) -> list[Path]:
@@ -138,8 +139,8 @@ class StoreShelf(Shelf):
     patience: float | None
     may_be_down = True
 
-    def patiently(self, work: Callable[[], T], *sleep: Callable[[float], Any]) -> T:
-        return patiently(work, self.patience, *sleep)
+    def patiently(self, work: Callable[[], T], sleep: Callable[[float], Any] = time.sleep) -> T:
+        return patiently(work, self.patience, sleep)
 
     def whole(self) -> list[Path]:
         return _by_step(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
