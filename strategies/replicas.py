@@ -93,7 +93,9 @@ class Replicas:
             arguments = tree_map_only(
                 Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, arguments
             )
-        if (activation := hooks.activation_in(*arguments)).requires_grad:
+        # Autograd runs later operations first, so the layer's gradients are whole by then. A leaf,
+        # as a stage's input is, has no such place in the order.
+        if (activation := hooks.activation_in(*arguments)).grad_fn:
             activation.register_hook(lambda _: self.finish_layer(layer))
         return arguments
 

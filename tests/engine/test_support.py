@@ -25,7 +25,9 @@ def refused(config, features=LAYOUTS):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_usual_families_are_admitted_to_everything_at_full_width(family):
     config = AutoConfig.for_model(family, num_hidden_layers=3)
-    assert refused(config) == (set() if "num_experts_per_tok" in FAMILIES[family] else {"ep"})
+    without = set() if "num_experts_per_tok" in FAMILIES[family] else {"ep"}
+    has_a_window = family in ("mistral", "gemma2", "gemma3_text")  # and so keeps its mask
+    assert refused(config) == without | ({"by_document"} if has_a_window else set())
 
 
 @pytest.mark.parametrize(
