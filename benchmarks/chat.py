@@ -78,6 +78,7 @@ def theirs(job: Job, stepped: Stepped, *, padding_free: bool) -> None:
         per_device_train_batch_size=IN_A_STEP,
         bf16=torch.cuda.is_available(),
         disable_tqdm=True,
+        dataloader_pin_memory=torch.cuda.is_available(),
     )
     trainer = Timed(
         model,
@@ -116,6 +117,8 @@ def race(contenders: dict[str, tuple[Any, Job]], rounds: int) -> dict[str, list[
             line.send(None)
             targets, peak = line.recv()
             found[name].append((targets, time.perf_counter() - started, peak))
+    for process in multiprocessing.active_children():
+        process.kill()
     return found
 
 

@@ -58,7 +58,7 @@ def measure(workers: int, folder: Path) -> list[float]:
                 raise _Enough
             return is_new
 
-    scout: Any = SimpleNamespace(stock=Stock(nodes, 8, {}), draining=set())
+    scout: Any = SimpleNamespace(stock=Stock(nodes, 8, {}), draining=set(), heard_from=list)
     journal = Watched(RunFolder(folder), Display(quiet=True), job, 0, time.time())
     with world.in_place_of_ray(), suppress(_Enough):
         Supervisor(job, preview(config, model)[0], Crew(), scout, journal, Stop(None)).run()

@@ -1,10 +1,11 @@
 """Ray Train with DDP: `python -m benchmarks.ray_train_peer FOLDER MODEL WORKERS SEQ_LEN EVERY`.
 
-It saves every so many steps, or with 0 never.
+WORKERS is a number, or LEAST-MOST to be elastic. It saves every so many steps, or with 0 never.
 It appends a line to `metrics.jsonl` in the folder for each step that it finishes.
 """
 
 import json
+import math
 import os
 import sys
 import tempfile
@@ -27,11 +28,17 @@ SMALL = {
 """As `model=tiny` is."""
 
 
-def train(folder: Path, config: str, workers: int, seq_len: int, every: int) -> None:
+def command(folder: Path, model: Path, workers: int | str, seq_len: int, every: int) -> list[str]:
+    words = folder, model, workers, seq_len, every
+    return [sys.executable, "-m", "benchmarks.ray_train_peer", *map(str, words)]
+
+
+def train(folder: Path, config: str, seq_len: int, every: int) -> None:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    rank = ray.train.get_context().get_world_rank()
+    context = ray.train.get_context()
+    rank, rows = context.get_world_rank(), math.ceil(ROWS / context.get_world_size())
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_pretrained(config))
     optimizer, step = torch.optim.AdamW(model.parameters(), fused=True), 0
     if checkpoint := ray.train.get_checkpoint():
@@ -42,16 +49,14 @@ def train(folder: Path, config: str, workers: int, seq_len: int, every: int) -> 
     replicas = torch.nn.parallel.DistributedDataParallel(model)
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     while True:
-        ids = torch.randint(SMALL["vocab_size"], (ROWS // workers, seq_len))
+        started = time.time()
+        ids = torch.randint(SMALL["vocab_size"], (rows, seq_len))
         replicas(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        step += 1
-        if rank == 0:
-            with (folder / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "time": time.time()}), file=file)
-        if every and step % every == 0:
+        step, ended, saves = step + 1, time.time(), every and (step + 1) % every == 0
+        if saves:
             with tempfile.TemporaryDirectory() as draft:
                 state: Any = None
                 if rank == 0:
@@ -60,19 +65,29 @@ def train(folder: Path, config: str, workers: int, seq_len: int, every: int) -> 
                     )
                     state = ray.train.Checkpoint.from_directory(draft)
                 ray.train.report({"step": step}, checkpoint=state)
+        if rank == 0:
+            line = {"step": step, "time": ended, "step_seconds": ended - started}
+            line["save_seconds"] = time.time() - ended if saves else 0
+            with (folder / "metrics.jsonl").open("a") as file:
+                print(json.dumps(line), file=file)
 
 
-def main(folder: Path, config: str, workers: int, *numbers: int) -> None:
+def main(folder: Path, config: str, workers: str, seq_len: int, every: int) -> None:
+    least, _, most = workers.partition("-")
     ray.init()
     TorchTrainer(
-        lambda: train(folder, config, workers, *numbers),
+        lambda: train(folder, config, seq_len, every),
         torch_config=TorchConfig(backend="gloo"),
-        scaling_config=ray.train.ScalingConfig(num_workers=workers),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=(int(least), int(most)) if most else int(least)
+        ),
         run_config=ray.train.RunConfig(
-            storage_path=str(folder), failure_config=ray.train.FailureConfig(max_failures=-1)
+            storage_path=str(folder),
+            failure_config=ray.train.FailureConfig(max_failures=-1, controller_failure_limit=-1),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
         ),
     ).fit()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))

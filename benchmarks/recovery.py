@@ -9,7 +9,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ from statistics import median
 from transformers import LlamaConfig
 
 from benchmarks.harness import print_table
-from benchmarks.ray_train_peer import SMALL
+from benchmarks.ray_train_peer import SMALL, command
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import driver, events, lines_of, wait_until
 
@@ -62,17 +61,10 @@ def ours(folder: Path, env: dict[str, str], kills: int) -> list[float]:
 def ray_train(folder: Path, env: dict[str, str], kills: int) -> list[float]:
     folder.mkdir()
     LlamaConfig(**SMALL).save_pretrained(folder)
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.ray_train_peer",
-        *[str(folder)] * 2,
-        "4",
-        "64",
-        "10",
-    ]
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command(folder, folder, 4, 64, 10), env=os.environ | env, stdout=log, stderr=log
+        )
     try:
         wait_until(lambda: lines_of(folder / "metrics.jsonl"), "the first step")
         return [

@@ -20,7 +20,7 @@ from orchestrator.cluster.orders import Ending, Orders, Seat
 from orchestrator.control import staffing
 from orchestrator.engine.job import Ready, Report, Stepped
 from orchestrator.state.ledger import Extent, Moment, Part, Whole
-from orchestrator.state.shelf import Progress
+from orchestrator.state.manifest import Progress
 
 BOXES_OF_A_RANK = 60
 STEP_SECONDS = 0.5

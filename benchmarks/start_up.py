@@ -17,7 +17,7 @@ from statistics import median
 import transformers
 
 from benchmarks.harness import LARGE, print_table
-from benchmarks.ray_train_peer import SMALL
+from benchmarks.ray_train_peer import SMALL, command
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import lines_of, wait_until
 from tests.support.runs import random_rows, save_rows
@@ -30,7 +30,7 @@ def timed(words: list[str], folder: Path, env: dict[str, str], steps: int) -> tu
     folder.mkdir()
     started, metrics = time.time(), folder / "metrics.jsonl"
     with folder.with_suffix(".log").open("w") as log:
-        process = subprocess.Popen([sys.executable, "-m", *words], env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(words, env=env, stdout=log, stderr=log)
     try:
         wait_until(lambda: lines_of(metrics)[steps:], "the steps", pause=1)
     finally:
@@ -50,10 +50,9 @@ def turns(
     keys += ["strategy=ddp", f"strategy.dp={workers}", "train.steps=100000"]
     for turn in range(count):
         own, peer = root / f"ours-{size}-{turn}", root / f"peer-{size}-{turn}"
-        theirs = [str(peer), str(root / size), str(workers), str(seq_len), "0"]
         yield [
-            timed(["orchestrator", *keys, f"run.dir={own}"], own, env, steps),
-            timed(["benchmarks.ray_train_peer", *theirs], peer, env, steps),
+            timed([sys.executable, "-m", "orchestrator", *keys, f"run.dir={own}"], own, env, steps),
+            timed(command(peer, root / size, workers, seq_len, 0), peer, env, steps),
         ]
 
 

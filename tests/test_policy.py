@@ -119,3 +119,19 @@ def test_a_flapping_node_is_taken_back_ever_more_rarely():
     assert growths < 15
     history.lost(["another"], 10_000)
     assert history.grows_from < 10_000
+
+
+def test_a_silent_node_that_answers_again_is_used_again():
+    (node,), history = virtual(2), History()
+    for usable in ([node], [node], []):  # but not if it never gets a step done
+        history.lost([node.id], 0, gone=True)
+        history.came_back(node.id)
+        assert history.usable([node], 1) == usable
+
+
+def test_redone_steps_that_are_kept_count_as_progress():
+    history = History()
+    for began_from, failures in [(10, 1), (10, 2), (4, 3), (7, 0)]:
+        history.failures_in_a_row += 1
+        history.began_from(began_from)
+        assert history.failures_in_a_row == failures

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 START_SECONDS = 45
 """For an actor's process to be there. Another job may have taken its GPU first."""
+PULSE_SECONDS = 1.0
 Key = TypeVar("Key")
 
 

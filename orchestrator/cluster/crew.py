@@ -12,17 +12,20 @@ from typing import Any, Self
 
 import ray
 
-from orchestrator.cluster.actors import START_SECONDS, finished, on_node, why_dead
+from orchestrator.cluster.actors import PULSE_SECONDS, START_SECONDS, finished, on_node, why_dead
 from orchestrator.cluster.holders import Holders
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Failure
 from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.worker import THREADS, Worker
+from orchestrator.config.schema import ElasticConfig
 from orchestrator.engine.job import Job
 from orchestrator.planner.hardware import Node
 from strategies import Layout
 
 WARM_SECONDS = 600
+PATIENCE_WHILE_WARMING = 4
+"""Times the hang timeout. Loading a large library stops all of a process's threads."""
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Hand:
     """The call for its pid, then the one that warms it, then nothing."""
     pid: int | None = None
     hired_at: float = field(default_factory=time.monotonic)
+    pulse: tuple[Any, float] | None = None
+    """While it warms up: the last one that it was sent, and when."""
 
     @property
     def is_warm(self) -> bool:
@@ -46,6 +51,7 @@ class Crew:
         self.parcels = [Parcel.of(folder) for folder in job.folders] if job else []
         run = PurePosixPath(job.config.run.dir or "").name if job else "survey"
         self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
+        self._patience = (job.config.elastic if job else ElasticConfig()).hang_timeout_s
         self._hired = count()
         self._generations = count()
         self.hands: list[Hand] = []
@@ -98,8 +104,18 @@ class Crew:
             if time.monotonic() - hand.hired_at > (WARM_SECONDS if hand.pid else START_SECONDS):
                 why = "it hangs" if hand.pid else "its GPU is taken, or its node does not answer"
                 problems[hand] = _not_started(hand, why)
+        for hand in self._frozen([hand for hand in cold if hand.pid and hand not in problems]):
+            problems[hand] = _not_started(hand, "it is frozen")
         self.dismiss([hand for hand, problem in problems.items() if problem])
         return list(filter(None, problems.values()))
+
+    def _frozen(self, warming: list[Hand]) -> list[Hand]:
+        now = time.monotonic()
+        due = {h: h.pulse[0] for h in warming if h.pulse and now - h.pulse[1] > PULSE_SECONDS}
+        for hand in (*finished(due), *(hand for hand in warming if not hand.pulse)):
+            hand.pulse = hand.actor.pulse.remote(), now
+        too_long = PATIENCE_WHILE_WARMING * self._patience
+        return [hand for hand in warming if hand.pulse and now - hand.pulse[1] > too_long]
 
     def _advance(self, hand: Hand) -> Failure | None:
         if why := why_dead(hand.waits_for):

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from orchestrator.record.result import RunFailed
 
 LONGEST_TEMP_PATH = 28
@@ -75,9 +77,15 @@ class EmbeddedCluster:
         """As a cut cable would: its processes stay, and answer nothing."""
         self._ask("freeze_node", node_id)
 
+    def thaw_node(self, node_id: str) -> None:
+        self._ask("thaw_node", node_id)
+
     def drain_node(self, node_id: str) -> None:
         """Gives it notice. Ray ends it once nothing runs there."""
         self._ask("drain_node", node_id)
+
+    def processes(self) -> list[psutil.Process]:
+        return psutil.Process(self._keeper.pid).children(recursive=True)
 
     def close(self) -> None:
         with suppress(BrokenPipeError):

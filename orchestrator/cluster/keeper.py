@@ -61,6 +61,11 @@ class Keeper:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
 
+    def thaw_node(self, node_id: str) -> None:
+        for process in self._processes_of(node_id):
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
     def drain_node(self, node_id: str) -> None:
         ray_internals.drain(self._cluster.address, node_id)
 

@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 from orchestrator.engine.job import Job
 from orchestrator.state.ledger import Part, Whole
+from orchestrator.state.manifest import Damaged
 from strategies import Layout
 
-Cause = Literal["worker_died", "node_died", "hang", "out_of_memory", "error", "bad_request"]
+Cause = Literal[
+    "worker_died", "node_died", "hang", "out_of_memory", "unreadable", "error", "bad_request"
+]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Failure:
     time: float = 0.0
     in_collective: bool = False
     """The rank only lost its peers. The cause is likely to be elsewhere."""
+    damage: Damaged | None = None
+    """What made a checkpoint unreadable."""
 
     @property
     def is_final(self) -> bool:

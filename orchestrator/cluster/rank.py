@@ -1,6 +1,7 @@
 """The part of a worker that needs torch: it joins a generation, trains, and leaves it again."""
 
 import gc
+import os
 import pickle
 import re
 import socket
@@ -25,6 +26,7 @@ from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
 from orchestrator.engine.warm import warm_up
 from orchestrator.state.ledger import Whole
+from orchestrator.state.manifest import Damaged
 from orchestrator.state.snapshot import Snapshot
 from strategies import UserError
 from strategies.grid import Grid
@@ -66,6 +68,7 @@ class Rank:
             return Ending(result=work(grid, *here))
         except Exception as error:
             if self._is_asked_to("halt"):
+                self._quit_if_poisoned()
                 return Ending()
             return Ending(_failure(error, f"Rank {seat.rank}"))
 
@@ -123,6 +126,14 @@ class Rank:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def _quit_if_poisoned(self) -> None:
+        """A kernel can trip over an aborted collective's garbage, and CUDA does not recover."""
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
     def _is_asked_to(self, name: str) -> bool:
         return self._signals[self.generation, name].is_set()
 
@@ -139,6 +150,9 @@ def _own_gpu() -> torch.device:
 
 def _failure(error: Exception, who: str) -> Failure:
     failure = partial(Failure, time=time.time())
+    if isinstance(error, Damaged):
+        detail = f"{who} cannot read {error.checkpoint}, and the driver can: {error.reason}."
+        return failure("unreadable", detail, damage=error)
     if isinstance(error, UserError):
         return failure("bad_request", str(error))
     if isinstance(error, TrainingError):

@@ -2,11 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
+
+import ray
 
 from orchestrator.cluster import ray_internals
+from orchestrator.cluster.actors import finished, on_node, results_by
 from orchestrator.cluster.inventory import Inventory
 
 SECONDS = 1.0
@@ -19,6 +22,7 @@ class Scout:
         """A second or so old, unless a new node is being measured."""
         self._draining: set[str] = set()
         self._asked_at = -SECONDS
+        self._pings: dict[str, Any] = {}
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._look, daemon=True)
 
@@ -40,6 +44,16 @@ class Scout:
             self._draining |= ray_internals.draining_nodes()
             self._asked_at = time.monotonic()
         return self._draining
+
+    def listen_for(self, nodes: Iterable[str]) -> None:
+        """They have gone silent, and may only be frozen or cut off."""
+        ping = ray.remote(max_retries=0)(lambda: True)
+        self._pings |= {node: ping.options(**on_node(node)).remote() for node in nodes}
+
+    def heard_from(self) -> list[str]:
+        """Those of them that have answered since the last time."""
+        done = {node: self._pings.pop(node) for node in finished(self._pings)}
+        return list(results_by(done, 0))
 
     def _look(self) -> None:
         while not self._done.wait(SECONDS):

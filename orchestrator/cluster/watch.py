@@ -11,13 +11,12 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.actors import finished, why_dead
+from orchestrator.cluster.actors import PULSE_SECONDS, finished, why_dead
 from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.inventory import living_nodes
 from orchestrator.cluster.orders import Failure
 from orchestrator.engine.job import Report, Stepped
 
-PULSE_SECONDS = 1.0
 STEPS_OF_PATIENCE = 10
 Member = Hand | str
 """A worker, or the holder of that node."""

@@ -27,6 +27,7 @@ class History:
     _grew_at: float = -inf
     _newcomers: frozenset[str] = frozenset()
     _flaps: int = 0
+    _began_from: float = inf
     _room: dict[str, float] = field(default_factory=dict)
     """By kind of GPU."""
 
@@ -34,6 +35,18 @@ class History:
         self.failures_in_a_row = 0
         for node in nodes:
             self._strikes.pop(node, None)
+
+    def began_from(self, step: int) -> None:
+        """After a fall back to a checkpoint, steps that are redone and kept are progress too."""
+        if step > self._began_from:
+            self.failures_in_a_row = 0
+        self._began_from = step
+
+    def came_back(self, node: str) -> None:
+        """It had gone silent, and answers again. That may be all that it can do."""
+        if self._strikes[node] < STRIKES:
+            self._gone.discard(node)
+            self._left_out_until.pop(node, None)
 
     def grew(self, nodes: Iterable[str], now: float) -> None:
         self._newcomers, self._grew_at = frozenset(nodes), now
@@ -49,8 +62,9 @@ class History:
         self._strikes.update(nodes)
         out = [node for node in nodes if gone or self._strikes[node] >= STRIKES]
         for node in out:
-            del self._strikes[node]
             self._left_out_until[node] = now + LEFT_OUT_SECONDS
+            if not gone:
+                del self._strikes[node]
         self._gone |= set(nodes) if gone else set()
         return [] if gone else out
 

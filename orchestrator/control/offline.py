@@ -13,7 +13,8 @@ from orchestrator.data import corpus
 from orchestrator.record.display import Display, short
 from orchestrator.record.folder import REPORT, RunFolder
 from orchestrator.record.report import write_report
-from orchestrator.state.shelf import read_progress
+from orchestrator.state.manifest import Damaged
+from orchestrator.state.shelf import step_of
 from strategies import UserError
 
 if TYPE_CHECKING:  # these import torch, which takes seconds
@@ -56,12 +57,20 @@ def _export(config: Config, folder: RunFolder, display: Display) -> None:
     from orchestrator.engine.model import find_model
 
     shelf = open_shelf(config, folder)
-    if not (checkpoint := shelf.newest()):
+    if not (checkpoints := shelf.whole()):
         raise UserError(f"The run in {config.run.dir} has saved no checkpoint yet.")
     model = find_model(config.model, folder.facts.get("commit"), weights=bool(config.lora.rank))
-    write_results(config, model, start_of(config, model, folder, shelf), checkpoint, folder)
+    start = start_of(config, model, folder, shelf)
+    for checkpoint in reversed(checkpoints):
+        try:
+            write_results(config, model, start, checkpoint, folder)
+            break
+        except Damaged as damage:
+            if damage.checkpoint not in checkpoints[1:]:
+                raise
+            display.say(f"{damage} The one before is taken.", "Damage")
     folder.send("model", "adapter")
-    step = read_progress(checkpoint).step
+    step = step_of(checkpoint)
     display.say(f"the weights of step {step}\n{how_to_load(config, folder.home)}", "Wrote")
 
 

@@ -18,7 +18,8 @@ from orchestrator.engine.model import Model
 from orchestrator.engine.own import imported
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.state.shelf import MANIFEST, Shelf, base_seed_of, checkpoint_in
+from orchestrator.state.manifest import MANIFEST, read_manifest
+from orchestrator.state.shelf import Shelf, checkpoint_in
 from orchestrator.state.start import Start
 from strategies import UserError
 from strategies.check import Support
@@ -75,7 +76,9 @@ def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> S
     if start.loads_adapters:  # they are nothing without the weights that they were trained on
         under = Shelf.at(str(loaded.parent)).foundations()[:1]
         under = tuple(c for c in under if not replace(start, checkpoints=(c,)).loads_adapters)
-        start = replace(start, checkpoints=(*under, loaded), seed=base_seed_of(loaded))
+        start = replace(
+            start, checkpoints=(*under, loaded), seed=read_manifest(loaded)["base_seed"]
+        )
     folder.facts["base_seed"] = start.seed
     return replace(start, checkpoints=shelf.found_on(start.checkpoints))
 

@@ -32,7 +32,8 @@ from orchestrator.record.display import Display, short
 from orchestrator.record.folder import REPORT, RunFolder
 from orchestrator.record.result import Result, RunFailed
 from orchestrator.record.trackers import check_installed
-from orchestrator.state.shelf import read_progress
+from orchestrator.state.manifest import Damaged
+from orchestrator.state.shelf import step_of
 from strategies import UserError
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     model = find_model(config.model, folder.facts.get("commit"))
     job = prepare(config, model, folder, display)
     work = workload(job, model)
-    if (saved := _saved_step(job)) > job.steps:
+    if (saved := step_of(job.shelf.newest())) > job.steps:
         raise UserError(
             f"The run in {folder.home} is at step {saved}, past the {job.steps} that this asks "
             "for. Raise train.steps or train.epochs."
@@ -84,13 +85,12 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     )
     try:
         with stop.listening():
-            if saved < job.steps:
-                job = _train(job, work, embedded, journal, stop)
-            if (saved := journal.saved) == job.steps:
-                newest = job.shelf.patiently(job.shelf.newest)
-                assert newest
-                write_results(job.config, model, job.start, newest, folder)
-                journal.errands.add(partial(folder.send, "model", "adapter"))
+            while True:
+                if journal.saved < job.steps:
+                    job = _train(job, work, embedded, journal, stop)
+                if journal.saved < job.steps or _leaves_results(job, model, folder, journal):
+                    break
+            saved = journal.saved
             if journal.has_begun or is_resumed:
                 journal.finish(saved, "done" if saved == job.steps else "stopped")
     except BaseException as error:
@@ -145,9 +145,17 @@ def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, sto
     return supervisor.job
 
 
-def _saved_step(job: Job) -> int:
-    newest = job.shelf.newest()
-    return read_progress(newest).step if newest else 0
+def _leaves_results(job: Job, model: "Model", folder: RunFolder, journal: Journal) -> bool:
+    """False if the last checkpoint is damaged, and its steps have to be made again."""
+    newest = job.shelf.patiently(job.shelf.newest)
+    assert newest
+    try:
+        write_results(job.config, model, job.start, newest, folder)
+    except Damaged as damage:
+        journal.go_back_from(job, damage)
+        return False
+    journal.errands.add(partial(folder.send, "model", "adapter"))
+    return True
 
 
 def _introduce(job: Job, model: "Model", work: Workload, display: Display) -> None:

@@ -128,6 +128,8 @@ class Staffing:
 
     def _review(self, wait_seconds: float) -> None:
         failures = self._crew.review(wait_seconds)
+        for node in self._scout.heard_from():
+            self._history.came_back(node)
         for node, reason in self._scout.stock.refused.items():
             if node not in self._refused:
                 self._refused.add(node)

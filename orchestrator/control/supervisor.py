@@ -18,14 +18,25 @@ from orchestrator.control.history import LEFT_OUT_SECONDS, STRIKES, History
 from orchestrator.control.journal import Journal
 from orchestrator.control.staffing import Staffing
 from orchestrator.control.stop import Stop
-from orchestrator.engine.job import Job, Protected, Ready, Report, Saved, Stepped, Straggling
+from orchestrator.engine.job import (
+    Job,
+    Protected,
+    Ready,
+    Report,
+    Saved,
+    Stepped,
+    Straggling,
+    Unsaved,
+)
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.record.result import RunFailed
 from orchestrator.state.ledger import Part, Whole
+from orchestrator.state.manifest import Damaged
 from strategies import UserError
 
 STEPS_WORTH_A_READ = 50
+RETRY_SECONDS = 2
 
 
 class Supervisor:
@@ -33,7 +44,7 @@ class Supervisor:
         self, job: Job, work: Workload, crew: Crew, scout: Scout, journal: Journal, stop: Stop
     ) -> None:
         self.job = job
-        self._crew, self._journal, self._stop = crew, journal, stop
+        self._crew, self._scout, self._journal, self._stop = crew, scout, journal, stop
         self._history = History()
         self._staffing = Staffing(job.config, work, crew, scout, self._history, self._not_started)
         self._patience = job.config.elastic.hang_timeout_s
@@ -120,6 +131,9 @@ class Supervisor:
         for report in team.last_reports():
             self._record(report, plan)
         journal.errands.add(partial(self.job.shelf.discard_drafts, self.attempt))
+        if failure and failure.damage and self._confirms(failure.damage):
+            journal.go_back_from(self.job, failure.damage)
+            failure = None
         if failure:
             journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
@@ -127,6 +141,11 @@ class Supervisor:
         if not (is_over and journal.saved >= journal.furthest):
             self._rescue(team.offers())
         return failure
+
+    def _confirms(self, damage: Damaged) -> bool:
+        from orchestrator.state.checkpoint import Checkpoint
+
+        return self.job.shelf.patiently(partial(Checkpoint.confirms, damage))
 
     def _rescue(self, offers: Sequence[tuple[Hand, Part]]) -> None:
         self._in_memory = rescue.rescue(self._crew, offers, self._journal.furthest, self._patience)
@@ -136,17 +155,21 @@ class Supervisor:
         match report:
             case Ready(step):
                 self._is_ready = True
+                self._history.began_from(step)
                 self._journal.restored(step, from_memory=self._is_from_memory)
                 self._in_memory = None  # the holders drop it in their own time
             case Stepped(metrics):
                 self._step_seconds = metrics["step_seconds"]
-                if self._journal.stepped(metrics, self.job.steps):
-                    self._has_stepped = True
+                is_new = self._journal.stepped(metrics, self.job.steps)
+                self._has_stepped |= is_new or not self._is_from_memory
+                if is_new:
                     self._history.made_progress({node.id for node in plan.nodes})
             case Protected():  # what the plan began from is needed no more
                 self._staffing.release(self._crew.holders.actors.keys() - self._keepers)
             case Saved():
                 self._journal.checkpoint(self.job, report)
+            case Unsaved():
+                self._journal.unsaved(self.job, report)
             case Straggling():
                 self._journal.straggler(report)
 
@@ -166,9 +189,20 @@ class Supervisor:
                 return
             self.attempt = attempt = uuid.uuid4().hex[:8]
             draft = job.shelf.draft(whole.moment.step, attempt)
-            if job.shelf.patiently(partial(rescue.save, self._crew, whole, draft, self._patience)):
+            try:
+                is_written = job.shelf.patiently(
+                    partial(rescue.save, self._crew, whole, draft, self._patience)
+                )
+            except OSError as error:
+                if job.shelf.may_be_down:
+                    raise
+                journal.unsaved(job, Unsaved(draft, whole.moment.step, str(error.strerror)))
+                time.sleep(RETRY_SECONDS)
+                continue
+            if is_written:
                 journal.checkpoint(job, Saved(draft, whole.progress))
-                return
+                continue
+            journal.errands.add(partial(job.shelf.discard, draft))
             self._rescue([])  # a holder is lost, and another may have the copy
             if self._in_memory == whole:
                 self._in_memory = None
@@ -197,6 +231,8 @@ class Supervisor:
     def _count(self, failure: Failure) -> None:
         history, elastic = self._history, self.job.config.elastic
         history.failures_in_a_row += not self._is_training
+        if failure.gone and failure.cause == "hang":
+            self._scout.listen_for(failure.nodes)
         for node in history.lost(failure.nodes, time.monotonic(), gone=failure.gone):
             detail = (
                 f"The node {node[:8]} has failed {STRIKES} times with no step between. Unless it "

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
-from orchestrator.state.shelf import Progress, Shelf
+from orchestrator.state.manifest import Progress
+from orchestrator.state.shelf import Shelf
 from strategies.tuning import Tuning
 
 if TYPE_CHECKING:
@@ -86,6 +87,15 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Unsaved:
+    """A draft that some rank could not write, as on a full disk."""
+
+    draft: Path
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Protected:
     """The plan's first snapshot is whole."""
 
@@ -97,7 +107,7 @@ class Straggling:
     """Of its time to that of its peers."""
 
 
-Report = Ready | Stepped | Saved | Protected | Straggling
+Report = Ready | Stepped | Saved | Unsaved | Protected | Straggling
 
 
 class Halted(Exception):

@@ -35,7 +35,7 @@ class Loop:
         self._tell(Ready(trainer.progress.step))
         self._saved_at = time.monotonic() - self.unsaved_seconds
         self._is_protected = self._is_owed = False
-        with Saver(trainer, self.report) as saver:
+        with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
             while trainer.progress.step < trainer.job.steps:
                 metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
                 self._stop_the_clock()

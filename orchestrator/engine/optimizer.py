@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from orchestrator.config.schema import OptimConfig
 from orchestrator.state.boxes import MODEL, Box
-from orchestrator.state.shelf import Progress
+from orchestrator.state.manifest import Progress
 from strategies.offload import Store
 from strategies.weights import Piece, Weight
 

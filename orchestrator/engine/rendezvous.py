@@ -21,6 +21,13 @@ from strategies.grid import TIMEOUT, Grid
 Address = str | tuple[str, int]
 """A file, for ranks on one machine, or the host and port of rank 0."""
 POLL_SECONDS = 0.003
+NCCL_SETTINGS = {
+    # Otherwise the watchdog ends the process when a peer is lost,
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # and holds its group up for a minute after any error, for a dump to be written.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 
 class Meeting:
@@ -30,6 +37,7 @@ class Meeting:
         self._halted = halted or threading.Event()
         self._is_nccl = False
         self._sockets: list[socket.socket] = []
+        self._cutting = threading.Lock()
 
     def join(
         self,
@@ -44,11 +52,10 @@ class Meeting:
         members = {"rank": rank, "world_size": layout.gpus}
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            # Otherwise NCCL's watchdog ends the process when a peer is lost.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            os.environ.update(NCCL_SETTINGS)
             self._is_nccl = True
             dist.init_process_group("nccl", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
-            return Grid.form(layout, device)
+            return self._unless_halted(Grid.form(layout, device))
 
         self._store = store = _HaltableStore(store, self._halted)
         before = {inode for inode, _ in _open_sockets()}
@@ -56,14 +63,20 @@ class Meeting:
         grid = Grid.form(layout, device)
         new = [line for inode, line in _open_sockets() if inode not in before]
         self._sockets = _gloos_among(new, store, rank, layout.gpus)
-        if self._halted.is_set():  # a cut came too early to find them
+        return self._unless_halted(grid)
+
+    def _unless_halted(self, grid: Grid) -> Grid:
+        if self._halted.is_set():  # a cut came too early to find anything
             raise Halted
         return grid
 
     def cut(self) -> None:
         """Frees this rank from any collective that it waits in, even behind a frozen peer."""
-        if self._is_nccl:
-            torch_internals.abort_nccl()
+        # An abort takes a while, and ends by forgetting all groups. Those of the next meeting must
+        # not be formed before that, nor be aborted by a late call.
+        with self._cutting:
+            if self._is_nccl:
+                torch_internals.abort_nccl()
         for line in self._sockets:  # gloo's own `abort` does nothing
             with suppress(OSError):
                 line.shutdown(socket.SHUT_RDWR)
@@ -71,6 +84,8 @@ class Meeting:
     def leave(self) -> None:
         """Afterwards the process can join another meeting."""
         self.cut()
+        with self._cutting:
+            self._is_nccl = False
         torch_internals.forget_groups()
         while self._sockets:
             self._sockets.pop().close()

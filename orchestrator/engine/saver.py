@@ -1,9 +1,8 @@
 """Writing a rank's part of a checkpoint, while training goes on if there is memory for a copy."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from orchestrator.engine.job import Saved, TrainingError
+from orchestrator.engine.job import Saved, TrainingError, Unsaved
 from orchestrator.engine.trainer import Trainer
 from orchestrator.state import checkpoint
 from orchestrator.state.boxes import Box
@@ -23,8 +22,14 @@ class Saver:
     All ranks make the same calls. Rank 0 seals a draft once all have written, and reports it.
     """
 
-    def __init__(self, trainer: Trainer, report: Callable[[Saved], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, report: Callable[[Saved | Unsaved], None], *, may_fail: bool = False
+    ) -> None:
+        """A save `may_fail`, and be reported as that, where the state is safe in memory."""
         self._trainer, self._grid, self._report = trainer, trainer.grid, report
+        # A store has been tried for long enough by the time that it fails.
+        self._may_fail = may_fail and not trainer.job.shelf.may_be_down
+        self._trouble = ""
         self._thread = ThreadPoolExecutor(1)
         self._copies: list[tuple[Box, Box]] = []
         self._work: Future[None] | None = None
@@ -40,7 +45,7 @@ class Saver:
 
     def begin(self, draft: Path, *, in_background: bool) -> None:
         self.finish()
-        self._unsealed = Saved(draft, self._trainer.progress)
+        self._unsealed, self._trouble = Saved(draft, self._trainer.progress), ""
         copies = self._copied() if in_background else None
 
         def write() -> None:
@@ -48,7 +53,7 @@ class Saver:
             wanted = takewhile(lambda _: not self._closed.is_set(), boxes)
             checkpoint.write_boxes(draft, self._grid.rank, wanted)
 
-        self._submit(write)
+        self._work = self._thread.submit(self._try, write)
         if not in_background:
             self.finish()
 
@@ -64,7 +69,7 @@ class Saver:
     def all_have_written(self) -> None:
         saved, self._unsealed = self._unsealed, None
         if saved and self._grid.rank == 0:
-            self._submit(partial(self._seal, saved))
+            self._work = self._thread.submit(self._seal, saved)
 
     def finish(self) -> None:
         self._wait()
@@ -74,13 +79,23 @@ class Saver:
             self._wait()
 
     def _seal(self, saved: Saved) -> None:
-        checkpoint.seal(saved.draft, self._grid.layout.gpus)
-        self._report(saved)
+        if not self._trouble:
+            self._try(partial(checkpoint.seal, saved.draft, self._grid.layout.gpus))
+        failed = Unsaved(saved.draft, saved.progress.step, self._trouble)
+        self._report(failed if self._trouble else saved)
 
-    def _submit(self, work: Callable[[], None]) -> None:
+    def _try(self, work: Callable[[], None]) -> None:
         shelf = self._trainer.job.shelf
-        patiently = _plainly(shelf.folder)(shelf.patiently)
-        self._work = self._thread.submit(patiently, work, self._closed.wait)
+        try:
+            shelf.patiently(work, self._closed.wait)
+        except OSError as error:
+            is_a_peers = isinstance(error, FileNotFoundError)
+            self._trouble = "a rank could not write its part" if is_a_peers else str(error.strerror)
+            if not self._may_fail:
+                raise TrainingError(
+                    f"Cannot write a checkpoint to {shelf.folder}: {self._trouble}. "
+                    "The earlier ones are intact. Mend that, and resume."
+                ) from None
 
     def _wait(self) -> None:
         work, self._work = self._work, None
@@ -96,14 +111,3 @@ class Saver:
         for box, copy in self._copies:
             copy.data.copy_(box.data)
         return [copy for _, copy in self._copies]
-
-
-@contextmanager
-def _plainly(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TrainingError(
-            f"Cannot write a checkpoint to {folder}: {error.strerror}. "
-            "The earlier ones are intact. Mend that, and resume."
-        ) from None

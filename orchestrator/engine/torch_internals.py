@@ -1,5 +1,7 @@
 """Every use of the private parts of `torch.distributed`. The recovery tests fail when one moves."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.tensor import debug
@@ -8,6 +10,10 @@ from torch.distributed.tensor import debug
 def abort_nccl() -> None:
     """Frees every thread and kernel that waits in a collective. What they leave is garbage."""
     if dist.is_initialized():
+        # One group's abort can wait for a kernel of another, so all are begun at once.
+        groups = list(distributed_c10d._world.pg_names)
+        with ThreadPoolExecutor(len(groups)) as pool:
+            list(pool.map(dist.ProcessGroup.abort, groups))
         distributed_c10d._abort_process_group()
 
 

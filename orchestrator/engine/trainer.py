@@ -21,7 +21,7 @@ from orchestrator.engine.objective import Objective
 from orchestrator.engine.pace import Pace
 from orchestrator.state.boxes import MODEL, Box
 from orchestrator.state.checkpoint import Checkpoint
-from orchestrator.state.shelf import Progress
+from orchestrator.state.manifest import Progress
 from orchestrator.state.snapshot import Snapshot
 from strategies import gradients
 from strategies.batch import to_device

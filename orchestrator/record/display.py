@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
@@ -22,6 +22,10 @@ PLACEMENT_LINES = 16
 
 
 class _Console(Console):
+    def print(self, *args: Any, **options: Any) -> None:
+        with suppress(OSError):  # a log on a full disk is no reason to end a run
+            super().print(*args, **options)
+
     def on_broken_pipe(self) -> None:
         """Ctrl-C ends `tee` too, and the run still has to save. rich's own answer is to exit."""
         self.quiet = True

@@ -1,15 +1,19 @@
 """The run folder: its lock, its config, its logs and its plan."""
 
+import errno
 import fcntl
 import json
 import math
 import os
 import shutil
 import tempfile
+import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +43,8 @@ class RunFolder:
         self.saved_config: Config | None = None
         self.facts: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
         """What run.json holds."""
+        self._unwritten: deque[Callable[[], None]] = deque()
+        self._writing = threading.Lock()
         if (path / RUN_MARKER).exists():
             self.facts = json.loads((path / RUN_MARKER).read_bytes())
             if (version := self.facts["version"]) != VERSION:
@@ -136,14 +142,28 @@ class RunFolder:
         self.replace(RUN_MARKER, json.dumps(self.facts, indent=2))
 
     def write_plan(self, plan: dict[str, Any]) -> None:
-        self.replace("plan.json", json.dumps(plan, indent=2))
+        self._write(partial(self.replace, "plan.json", json.dumps(plan, indent=2)))
 
     def event(self, step: int, kind: str, **fields: Any) -> None:
-        self._append("events.jsonl", {"time": time.time(), "step": step, "kind": kind, **fields})
+        line = {"time": time.time(), "step": step, "kind": kind, **fields}
+        self._write(partial(self._append, "events.jsonl", line))
 
     def metrics(self, line: dict[str, Any]) -> None:
         """JSON has no NaN, so a number that is not finite is written as null."""
-        self._append("metrics.jsonl", {k: v if math.isfinite(v) else None for k, v in line.items()})
+        plain = {key: value if math.isfinite(value) else None for key, value in line.items()}
+        self._write(partial(self._append, "metrics.jsonl", plain))
+
+    def _write(self, record: Callable[[], None]) -> None:
+        """What a full disk refuses waits in memory, in order."""
+        self._unwritten.append(record)
+        with suppress(OSError):
+            self.flush()
+
+    def flush(self) -> None:
+        with self._writing:
+            while self._unwritten:
+                self._unwritten[0]()
+                self._unwritten.popleft()
 
     def loss_at(self, step: int) -> float | None:
         lines = self.lines("metrics.jsonl", f'{{"step": {step},')
@@ -185,9 +205,13 @@ class RunFolder:
         draft.replace(self.path / name)
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self.path / name).open("ab+") as file:
-            torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write((b"\n" if torn else b"") + json.dumps(line).encode() + b"\n")
+        with (self.path / name).open("ab+", buffering=0) as file:
+            size = file.tell()
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            text = (b"\n" if torn else b"") + json.dumps(line).encode() + b"\n"
+            if file.write(text) < len(text):
+                file.truncate(size)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def new_name() -> str:

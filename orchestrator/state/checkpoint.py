@@ -3,10 +3,12 @@
 Ranks write and read their own boxes without talking to each other, a bounded part at a time.
 """
 
+import errno
 import io
 import json
 import os
 import pickle
+import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +21,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from orchestrator.config.places import is_url
 from orchestrator.state.boxes import Box
-from orchestrator.state.shelf import METADATA, Progress, make_folder, read_progress
+from orchestrator.state.manifest import METADATA, Damaged, Progress, read_metadata, read_progress
+from orchestrator.state.shelf import make_folder
 from strategies import UserError
 
 PART_BYTES = 64 * 2**20
@@ -38,7 +41,7 @@ def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
             entries.append((part.name, part.shape, str(part.data.dtype), *where))
             file.write(encoded.getbuffer())
         _to_disk(file)
-    _data_file(folder, rank).with_suffix(".json").write_text(json.dumps(entries))
+    _data_file(folder, rank).with_suffix(".json").write_text(json.dumps(entries) + "\n")
 
 
 def seal(folder: Path, ranks: int) -> None:
@@ -48,6 +51,8 @@ def seal(folder: Path, ranks: int) -> None:
     listings = [_data_file(folder, rank).with_suffix(".json") for rank in range(ranks)]
     with ThreadPoolExecutor(16) as pool:
         texts = list(pool.map(lambda listing: listing.read_text(), listings))
+    if not all(text.endswith("\n") for text in texts):
+        raise FileNotFoundError(errno.ENOENT, "a rank's list is cut short")
     inside = f"{folder.name}/" if is_url(str(folder)) else ""  # a store cannot rename a draft
     for rank, text in enumerate(texts):
         path = inside + _data_file(folder, rank).name
@@ -71,9 +76,9 @@ class Checkpoint:
         self._folder = folder
         self.progress: Progress = read_progress(folder)
         try:
-            self._metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA).read_bytes())).load()
-        except (FileNotFoundError, EOFError, pickle.UnpicklingError) as error:
-            raise self._damaged(error) from None
+            self._metadata = _MetadataUnpickler(io.BytesIO(read_metadata(folder))).load()
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise Damaged(folder, str(error)) from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(t.size) for name, t in self._metadata.state_dict_metadata.items()}
@@ -85,28 +90,44 @@ class Checkpoint:
     def fill(self, box: Box) -> None:
         tensor = self._metadata.state_dict_metadata.get(box.name)
         if tensor is None or tensor.size != box.shape:
-            raise self._damaged(f"it has no {box.name} of shape {box.shape}")
+            raise UserError(
+                f"The checkpoint {self._folder} is of another model: it has no {box.name} of shape "
+                f"{box.shape}. Put the model's config, its code and transformers back as they were."
+            )
         filled = 0
         for chunk in tensor.chunks:
             if common := box.overlap(chunk.offsets, chunk.sizes):
                 here, there = common
                 filled += box.data[here].copy_(self._read(box.name, chunk.offsets)[there]).numel()
         if filled != box.data.numel():
-            raise self._damaged(f"a part of {box.name} is missing")
+            raise Damaged(self._folder, f"a part of {box.name} is missing")
 
     def _read(self, name: str, offset: torch.Size) -> torch.Tensor:
         place = self._metadata.storage_data[dcp.MetadataIndex(name, offset)]
         try:
             part = _bytes_of(self._folder / place.relative_path, place.offset, place.length)
-            return torch.load(io.BytesIO(part), weights_only=True)
-        except (FileNotFoundError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):
-            raise self._damaged(f"{place.relative_path} cannot be read") from None
+        except OSError as error:
+            # A store says EINVAL of a range that is past the end.
+            if not isinstance(error, FileNotFoundError) and error.errno != errno.EINVAL:
+                raise
+            part = b""
+        with suppress(Exception):  # what a changed byte raises depends on where it is
+            # torch.save writes a zip file with checksums, and torch.load does not look at them.
+            if not zipfile.ZipFile(io.BytesIO(part)).testzip():
+                return torch.load(io.BytesIO(part), weights_only=True)
+        reason = f"{place.relative_path} is missing, cut short or changed"
+        raise Damaged(self._folder, reason, (name, offset))
 
-    def _damaged(self, reason: object) -> UserError:
-        return UserError(
-            f"The checkpoint {self._folder} is damaged: {reason}. "
-            "Move it away to resume from the one before."
-        )
+    @classmethod
+    def confirms(cls, damage: Damaged) -> bool:
+        """Whether this process finds it too. If not, the fault is with the node that found it."""
+        try:
+            checkpoint = cls(damage.checkpoint)
+            if damage.part:
+                checkpoint._read(*damage.part)
+        except Damaged:
+            return True
+        return False
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator.state.shelf import Progress
+from orchestrator.state.manifest import Progress
 
 
 class Extent(NamedTuple):

@@ -1,37 +1,29 @@
 """A run's folder of checkpoints. One counts only once it is whole."""
 
-import time
-import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.config.places import is_url, patiently, place, reaching
+from orchestrator.state.manifest import (
+    MANIFEST,
+    METADATA,
+    Damaged,
+    Progress,
+    manifest_of,
+    read_manifest,
+)
 from strategies import UserError
 
-VERSION = 1
-MANIFEST, METADATA = "checkpoint.json", ".metadata"
+SET_ASIDE = "damaged"
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Progress:
-    """All the state of a run that is not a tensor."""
-
-    step: int = 0
-    updates: int = 0
-    """Adam's step count: the steps whose gradient was finite."""
-    loss_scale: float = 1.0
-    clean_steps: int = 0
-    """Since the loss scale last changed."""
-    bad_steps: int = 0
-    """In a row, with a gradient that was not finite and no loss scale to blame."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +51,23 @@ class Shelf:
 
     def newest(self) -> Path | None:
         whole = self.whole()
-        if any(_manifest(checkpoint).get("run") != self.run_id for checkpoint in whole):
+        runs = set()
+        for checkpoint in whole:
+            try:
+                runs.add(read_manifest(checkpoint).get("run"))
+            except Damaged:  # whoever comes to read it goes back to another, if there is one
+                if checkpoint == whole[-1] and not runs:
+                    raise
+        if runs - {self.run_id}:
             raise UserError(
                 f"{self.folder} holds checkpoints of another run. Choose another checkpoint.dir."
             )
         return whole[-1] if whole else None
+
+    def set_aside(self, checkpoint: Path) -> Path:
+        """It counts no more, and its files stay. Returns where they are."""
+        name = f"{SET_ASIDE}-{checkpoint.name}-{uuid.uuid4().hex[:4]}"
+        return checkpoint.rename(self.folder / name)
 
     def draft(self, step: int, attempt: str) -> Path:
         """Where ranks write. A late rank of an earlier attempt cannot write into the same one."""
@@ -72,7 +76,7 @@ class Shelf:
     def publish(self, draft: Path, progress: Progress) -> Path:
         """Names a sealed draft, and only then removes the checkpoints that are too many."""
         with (draft / MANIFEST).open("w") as file:
-            file.write(self._manifest_of(progress))
+            file.write(manifest_of(draft, progress, self.run_id, self.base_seed))
             file.flush()
             os.fsync(file.fileno())
         checkpoint = draft.rename(self.folder / _name(progress.step))
@@ -84,9 +88,12 @@ class Shelf:
                 shutil.rmtree(old.rename(self.draft(0, uuid.uuid4().hex)))
         return checkpoint
 
+    def discard(self, draft: Path) -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+
     def discard_drafts(self, attempt: str = "*") -> None:
         for draft in self.folder.glob(f".draft-{self.run_id}-{attempt}-*"):
-            shutil.rmtree(draft, ignore_errors=True)
+            self.discard(draft)
 
     def foundations(self) -> tuple[Path, ...]:
         """What a LoRA run has loaded. Its own checkpoints do not have that."""
@@ -124,10 +131,6 @@ class Shelf:
                 marker.unlink()
                 os.rmdir(self.folder)  # noqa: PTH106  Only if it is local, and nothing was saved.
 
-    def _manifest_of(self, progress: Progress) -> str:
-        fields = {"version": VERSION, "run": self.run_id, "base_seed": self.base_seed}
-        return json.dumps(fields | asdict(progress), indent=2)
-
 
 @dataclass(frozen=True)
 class StoreShelf(Shelf):
@@ -145,24 +148,33 @@ class StoreShelf(Shelf):
     def whole(self) -> list[Path]:
         return _by_step(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
 
+    def set_aside(self, checkpoint: Path) -> Path:
+        (checkpoint / MANIFEST).rename(checkpoint / f"{SET_ASIDE}.json")
+        return checkpoint
+
     def draft(self, step: int, attempt: str) -> Path:
         return self.folder / _name(step) / f"{self.run_id}-{attempt}"
 
     def publish(self, draft: Path, progress: Progress) -> Path:
         checkpoint = draft.parent
         (checkpoint / METADATA).write_bytes((draft / METADATA).read_bytes())
-        (checkpoint / MANIFEST).write_text(self._manifest_of(progress))
+        (checkpoint / MANIFEST).write_text(
+            manifest_of(draft, progress, self.run_id, self.base_seed)
+        )
         for old in self.whole()[: -self.keep]:
             with suppress(PermissionError):
                 (old / MANIFEST).unlink()
                 _remove(old)
         return checkpoint
 
+    def discard(self, draft: Path) -> None:
+        _remove(draft)
+
     def discard_drafts(self, attempt: str = "*") -> None:
         whole = self.whole()
         for draft in list(self.folder.glob(f"step-*/{self.run_id}-{attempt}")):
-            if draft.parent not in whole:
-                _remove(draft)
+            if draft.parent not in whole and not (draft.parent / f"{SET_ASIDE}.json").exists():
+                self.discard(draft)
 
 
 def make_folder(folder: Path) -> None:
@@ -184,13 +196,8 @@ def checkpoint_in(path: str) -> Path:
     )
 
 
-def read_progress(checkpoint: Path) -> Progress:
-    manifest = _manifest(checkpoint)
-    return Progress(**{name: manifest[name] for name in vars(Progress())})
-
-
-def base_seed_of(checkpoint: Path) -> int:
-    return _manifest(checkpoint)["base_seed"]
+def step_of(checkpoint: Path | None) -> int:
+    return int(checkpoint.name.removeprefix("step-")) if checkpoint else 0
 
 
 def _copy(file: Path, copy: Path) -> None:
@@ -209,23 +216,9 @@ def _name(step: int) -> str:
 
 def _by_step(folders: Iterator[Path]) -> list[Path]:
     named = (path for path in folders if re.fullmatch(r"step-\d+", path.name))
-    return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(named, key=step_of)
 
 
 def _remove(folder: Any) -> None:
     with suppress(FileNotFoundError, PermissionError):
         folder.fs.rm(folder.path, recursive=True)
-
-
-def _manifest(checkpoint: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        version = manifest["version"]
-    except (FileNotFoundError, ValueError, KeyError):
-        raise UserError(
-            f"The checkpoint {checkpoint} is damaged: {MANIFEST} cannot be read. "
-            "Move it away to resume from the one before."
-        ) from None
-    if version > VERSION:
-        raise UserError(f"{checkpoint} has format {version}. Upgrade orchestrator to open it.")
-    return manifest

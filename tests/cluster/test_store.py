@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 from moto.server import ThreadedMotoServer
 from transformers import AutoModelForCausalLM
@@ -13,6 +14,10 @@ from orchestrator.cli.main import main
 from orchestrator.config.places import place, scratch
 from orchestrator.record import mirror
 from orchestrator.record.mirror import Mirror
+from orchestrator.state.boxes import Box
+from orchestrator.state.checkpoint import Checkpoint, seal, write_boxes
+from orchestrator.state.manifest import Damaged, Progress
+from orchestrator.state.shelf import Shelf
 from strategies import UserError
 from tests.support.drivers import Undisturbed, curve, driver, events, lines_of
 from tests.support.reference import assert_same_weights
@@ -95,6 +100,23 @@ def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_p
     assert (
         len(list(copy.glob("tensorboard/*"))) == 2 and "done" in (copy / "report.html").read_text()
     )
+
+
+def test_a_checkpoint_is_set_aside_with_its_files_and_its_step_can_be_saved_again(store):
+    def save(step, attempt):
+        write_boxes(draft := shelf.draft(step, attempt), 0, [Box.whole("x", torch.ones(2))])
+        seal(draft, 1)
+        return shelf.publish(draft, Progress(step=step))
+
+    shelf = Shelf.at("s3://bucket/shelf", "run", keep=2)
+    first, second = save(1, "a"), save(2, "a")
+    next(second.glob("run-a/*.distcp")).write_bytes(b"")
+    with pytest.raises(Damaged, match="cut short"):
+        Checkpoint(second).fill(Box.whole("x", torch.empty(2)))
+    shelf.set_aside(second)
+    shelf.discard_drafts()
+    assert shelf.whole() == [first] and list(second.glob("run-a/*.distcp"))
+    assert Checkpoint(save(2, "b")).progress.step == 2 and shelf.newest() == second
 
 
 @pytest.mark.parametrize("key", ["run.dir", "checkpoint.dir", "data.path"])

@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from orchestrator.engine.job import TrainingError
 from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.state.shelf import read_progress
+from orchestrator.state.manifest import read_progress
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_matches, assert_same_curve, single_process
 from tests.support.runs import Run, layout, random_rows, save_model

@@ -20,8 +20,9 @@ from orchestrator.state import checkpoint
 from orchestrator.state.boxes import Box
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.export import export
+from orchestrator.state.manifest import Progress
 from orchestrator.state.pretrained import Pretrained
-from orchestrator.state.shelf import Progress, Shelf
+from orchestrator.state.shelf import Shelf
 from strategies import UserError
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import Run, layout, random_rows, save_model

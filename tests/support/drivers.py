@@ -14,7 +14,7 @@ import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.connect import attach
-from tests.support.reference import assert_same_curve
+from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import SETTINGS, Run, layout
 
 PATIENCE = 300
@@ -77,11 +77,17 @@ class Undisturbed:
 
     def assert_same(self, folder):
         """The rows differ in length, so equal counts of tokens show that they are the same rows."""
-        found = curve(folder)
+        found, logged = curve(folder), lines_of(folder / "metrics.jsonl")
         expected = self.run.train(
             layout(self.run.job.model.num_hidden_layers), len(found), cpu=True
         )
-        assert_same_curve(found, expected, keys=["step", "tokens", "lr", "loss", "grad_norm"])
+        keys = ["step", "tokens", "lr", "loss", "grad_norm"]
+        assert_same_curve(found, expected, keys=keys)
+        assert_same_curve(logged, [expected[line["step"] - 1] for line in logged], keys=keys)
+
+    def assert_same_state(self, checkpoint):
+        """After `assert_same`."""
+        assert_same_weights(self.run.weights(checkpoint), self.run.weights())
 
 
 class Driver:

@@ -120,12 +120,11 @@ class Run:
             self.job.shelf.publish(saved.draft, saved.progress)
         return [report.metrics for report in reports if isinstance(report, Stepped)]
 
-    def weights(self):
+    def weights(self, checkpoint=None):
         """Of the newest checkpoint, as `transformers` loads them from the export."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        write_model(
-            self.model, self.job.start, self.job.shelf.newest(), "fp32", folder, for_chat=False
-        )
+        checkpoint = checkpoint or self.job.shelf.newest()
+        write_model(self.model, self.job.start, checkpoint, "fp32", folder, for_chat=False)
         model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
         assert not any(info.values()), info
         return model.state_dict()

@@ -1,0 +1,65 @@
+"""Whether recoveries leak: `python -m benchmarks.soak`.
+
+One run on three nodes has a worker killed on the second and the third in turn, and grows back each
+time. The driver, and the worker and the holder on the first node, live through all of it.
+"""
+
+import argparse
+import os
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.harness import print_table
+from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support.drivers import Undisturbed, driver, events
+from tests.support.runs import random_rows, save_model
+
+SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
+
+
+def usage(process: psutil.Process) -> str:
+    """Without Ray's object store, whose shared pages count for whoever has touched them."""
+    memory = process.memory_info()
+    mib = (memory.rss - memory.shared) / 2**20
+    return f"{mib:,.0f}, {process.num_threads()}, {process.num_fds()}"
+
+
+def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> list[list[Any]]:
+    calm = Undisturbed(root / "calm", save_model(root / "m"), random_rows(), SETTINGS, paced=True)
+    nodes, rows = [cluster.add_node(1) for _ in range(3)], []
+    env = cluster.environment | {"RAY_ADDRESS": cluster.address}
+    keys = [*calm.overrides, "strategy=zero1", "checkpoint.every_steps=20"]
+    with driver(root / "run", *keys, env=env) as run:
+        for done in range(recoveries + 1):
+            pids = {worker["node"]: worker["pid"] for worker in run.trains_on(3)["workers"]}
+            if not done:
+                worker = psutil.Process(pids[nodes[0]])
+                beside = worker.parent().children()
+                holder = next(p for p in beside if "ray::Holder" in "".join(p.cmdline()))
+                watched = [psutil.Process(run.process.pid), worker, holder]
+            if done % 10 == 0:
+                rows.append([done, *map(usage, watched)])
+            if done < recoveries:
+                os.kill(pids[nodes[1 + done % 2]], signal.SIGKILL)
+                run.event("restore", 2 * done + 2)
+                run.step(events(run.folder, "restore")[-1]["step"] + 4)
+        run.stop_after_more_steps()
+    calm.assert_same(root / "run")
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recoveries", type=int, default=50)
+    with tempfile.TemporaryDirectory() as folder, EmbeddedCluster() as cluster:
+        rows = soak(Path(folder), cluster, parser.parse_args().recoveries)
+    header = ["Recoveries", "The driver", "A worker", "A holder"]
+    print_table("MiB of memory, threads and open files", header, rows)
+
+
+if __name__ == "__main__":
+    main()
