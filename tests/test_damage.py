@@ -1,12 +1,11 @@
 """Checkpoints that are cut short or changed, and a disk that is full."""
 
-import json
 import os
 import resource
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -31,6 +30,13 @@ from tests.support.drivers import events, lines_of
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_weights
 from tests.support.runs import Run, layout, random_rows
+
+
+def journal_of(run, saved, changes=None):
+    job = replace(run.job, config=changed(run.job.config, changes or {}))
+    (folder := RunFolder(run.folder)).facts["id"] = job.shelf.run_id
+    folder.begin(job.config)
+    return Journal(folder, Display(quiet=True), job, saved, 0.0)
 
 
 def read(folder):
@@ -71,20 +77,19 @@ def test_only_damage_that_the_driver_finds_too_sets_a_checkpoint_aside_and_only_
     (second / "__0_0.distcp").unlink()
     assert checkpoint.Checkpoint.confirms(damage)
 
-    journal = Journal(RunFolder(run.folder), Display(quiet=True), run.job, 2, 0.0)
-    journal.go_back_from(run.job, damage)
-    assert (journal.saved, run.job.shelf.whole()) == (1, [first])
+    journal = journal_of(run, 2)
+    journal.saves.go_back_from(damage)
+    assert (journal.saves.step, run.job.shelf.whole()) == (1, [first])
     assert Path(events(run.folder, "damaged")[0]["path"], ".metadata").exists()
     with pytest.raises(UserError, match="none to use in its place"):
-        journal.go_back_from(run.job, Damaged(first, "lost"))
+        journal.saves.go_back_from(Damaged(first, "lost"))
     run.train(layout(), until=2)
     with pytest.raises(RunFailed, match="Check the disk"):
-        journal.go_back_from(run.job, damage)
+        journal.saves.go_back_from(damage)
 
 
 def test_export_takes_the_one_before_and_refuses_the_only_one(run, capsys):
-    RunFolder(run.folder).begin(run.job.config)
-    (run.folder / "run.json").write_text(json.dumps({"version": 1, "id": run.job.shelf.run_id}))
+    journal_of(run, 0)
     run.train(layout(), until=1)
     before = run.weights()
     run.train(layout(), until=2)
@@ -125,8 +130,7 @@ def test_training_goes_on_past_a_save_that_fails(tmp_path, llama, reference, ful
 
 
 def test_the_logs_wait_for_room_and_a_run_fails_once_it_has_waited_for_long_enough(run):
-    journal = Journal(RunFolder(run.folder), Display(quiet=True), run.job, 0, 0.0)
-    journal.has_begun = True
+    journal = journal_of(run, 0)
     draft, line = run.job.shelf.draft(1, "a"), {"step": 1, "loss": 1.0}
     checkpoint.write_boxes(draft, 0, [])
     checkpoint.seal(draft, 1)
@@ -134,14 +138,14 @@ def test_the_logs_wait_for_room_and_a_run_fails_once_it_has_waited_for_long_enou
     for file in files:
         file.symlink_to("/dev/full")
     journal.catch_up([line])
-    journal.checkpoint(run.job, Saved(draft, Progress(step=1)))
-    assert (journal.saved, list(run.job.shelf.folder.iterdir())) == (0, [])
+    journal.saves.publish(Saved(draft, Progress(step=1)))
+    assert (journal.saves.step, list(run.job.shelf.folder.iterdir())) == (0, [])
     for file in files[:2]:
         file.unlink()
     journal.catch_up([line | {"step": 2}])
     assert lines_of(run.folder / "metrics.jsonl") == [line, line | {"step": 2}]
     assert "No space left" in events(run.folder, "store")[0]["detail"]
 
-    impatient = Mock(config=changed(run.job.config, {"elastic.wait_timeout_s": 0}))
+    impatient = journal_of(run, 0, {"elastic.wait_timeout_s": 0})
     with pytest.raises(RunFailed, match=r"Step 2 cannot be saved.*wait_timeout_s=0"):
-        journal.unsaved(impatient, Unsaved(draft, 2, "No space left"))
+        impatient.saves.failed(Unsaved(draft, 2, "No space left"))

@@ -143,7 +143,7 @@ class ClusterConfig:
 class ElasticConfig:
     max_restarts: Natural = key(3, "Failures in a row, with no new step between, that are survived")
     wait_timeout_s: NonNegative | None = key(
-        1800.0, "How long to wait for GPUs or for S3. null: for ever"
+        1800.0, "How long to wait for GPUs, S3 or disk space. null: for ever"
     )
     keep_pins: bool = key(False, "Keep the preset and the pins in mid-run, and wait for GPUs")
     min_gpus: Count | None = key(None, "With fewer, save and wait. Default: whatever fits")

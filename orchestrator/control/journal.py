@@ -4,22 +4,18 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.orders import Failure
 from orchestrator.config.words import counted, in_bytes, numbered
 from orchestrator.control.audience import Audience
 from orchestrator.control.errands import Errands
-from orchestrator.engine.job import Job, Saved, Straggling, Unsaved
+from orchestrator.control.saves import Saves
+from orchestrator.engine.job import Job, Straggling
 from orchestrator.planner.plan import Plan
-from orchestrator.record.display import Display, short
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.report import write_report
-from orchestrator.record.result import RunFailed
-from orchestrator.state.manifest import Damaged
-from orchestrator.state.shelf import step_of
-from strategies import UserError
 
 
 class Journal:
@@ -38,13 +34,11 @@ class Journal:
         self._has_failed = False
         self.step = saved
         """The step that the workers last finished, or went back to."""
-        self.furthest = self.saved = saved
-        self.saved_at = time.monotonic()
+        self.furthest = saved
+        self.saves = Saves(job, saved, folder, self.errands, self.notice)
         self.has_begun = False
         self._workers: list[dict[str, Any]] = []
         self._paused_at: float | None = None
-        self._unsaved_since: float | None = None
-        self._set_aside: set[Path] = set()
 
     def plan(self, job: Job, plan: Plan, workers: list[dict[str, Any]]) -> None:
         layout, reason = plan.layout, plan.reason
@@ -111,54 +105,6 @@ class Journal:
         if self._audience:
             self._audience.stepped(metrics, self._plan)
 
-    def checkpoint(self, job: Job, saved: Saved) -> None:
-        if saved.progress.step <= self.saved:  # a step that was redone
-            return
-
-        def publish() -> None:
-            self._folder.send()  # the curve must have every step that a checkpoint has
-            path = job.shelf.publish(saved.draft, saved.progress)
-            self._folder.event(saved.progress.step, "checkpoint", path=str(path))
-
-        try:
-            self.errands.add(publish)
-        except OSError as error:
-            self.errands.check()  # a store has been waited for already
-            self.unsaved(job, Unsaved(saved.draft, saved.progress.step, str(error.strerror)))
-            return
-        self.saved, self.saved_at = saved.progress.step, time.monotonic()
-        if self._unsaved_since:
-            self._unsaved_since = None
-            self.notice("store", "Disk", f"It can be written again: step {self.saved} is saved.")
-
-    def unsaved(self, job: Job, report: Unsaved) -> None:
-        job.shelf.discard(report.draft)
-        trouble = f"Step {report.step} cannot be saved in {job.shelf.folder}: {report.reason}."
-        if not self._unsaved_since:
-            self._unsaved_since = time.monotonic()
-            self.notice("store", "Disk", f"{trouble} Saving is tried again.")
-        patience = job.config.elastic.wait_timeout_s
-        if patience is not None and time.monotonic() - self._unsaved_since >= patience:
-            raise RunFailed(
-                f"{trouble} The run waited for elastic.wait_timeout_s={patience:g}. "
-                "The earlier checkpoints are intact. Mend that, and resume."
-            )
-
-    def go_back_from(self, job: Job, damage: Damaged) -> None:
-        """Sets the run's newest checkpoint aside. The only one, or another run's, is an error."""
-        self.errands.finish()
-        whole = job.shelf.patiently(job.shelf.whole)
-        if len(whole) < 2 or whole[-1] != damage.checkpoint:
-            raise UserError(f"{damage} There is none to use in its place. Put a good copy back.")
-        if damage.checkpoint in self._set_aside:
-            raise RunFailed(f"{damage} So it was the last time that it was saved. Check the disk.")
-        self._set_aside.add(damage.checkpoint)
-        place = job.shelf.patiently(partial(job.shelf.set_aside, damage.checkpoint))
-        self.saved = step_of(whole[-2])
-        detail = f"{damage} It is set aside as {short(place)}, and the one before is taken."
-        self._folder.event(self.step, "damaged", path=str(place), detail=detail)
-        self.display.say(detail, "Damage")
-
     def finish(self, step: int, status: str, *, waits: bool = True) -> None:
         """Unless it `waits`, a store that is down does not hear of it."""
         self._folder.event(step, "finish", status=status)
@@ -188,6 +134,6 @@ class Journal:
         self.notice("straggler", "Slow", detail, rank=report.rank, node=worker["node"])
 
     def notice(self, kind: str, topic: str, detail: str, **fields: Any) -> None:
-        if self.has_begun:
+        if self._folder.saved_config:  # before that, the folder is no run
             self._folder.event(self.step, kind, detail=detail, **fields)
         self.display.say(detail, topic)

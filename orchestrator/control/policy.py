@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, get_args
 
 from orchestrator.config.schema import Config, ElasticConfig, StrategyConfig
 from orchestrator.config.values import changed
@@ -14,6 +14,7 @@ from orchestrator.planner.placement import capacity
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from strategies import Layout
+from strategies.layout import Offload
 
 WORTH_A_TRY = 1.15
 WORTH_A_RESIZE = 0.95
@@ -22,7 +23,6 @@ DEGREES_BY_RELEASE = ("shard", "ep", "dp", "cp", "pp", "tp")
 """The order in which pins are let go. Fewer replicas leave the model's split as the user chose."""
 MEANS_BY_COST = ("micro_batch", "pp_schedule", "sequence_parallel", "recompute", "zero")
 """And those that stand in the way of saving memory."""
-OFFLOADS = ("none", "cpu", "disk")
 
 
 def is_hopeless(strategy: StrategyConfig, largest_node: int) -> bool:
@@ -33,7 +33,8 @@ def is_hopeless(strategy: StrategyConfig, largest_node: int) -> bool:
 def is_worth_a_resize(new: Plan, current: Plan) -> bool:
     """Virtual GPUs stand in for real ones, so more of them count as faster."""
     if new.nodes[0].virtual:
-        old, fresh = ((OFFLOADS.index(p.layout.offload), -p.layout.gpus) for p in (current, new))
+        cost = get_args(Offload).index
+        old, fresh = ((cost(p.layout.offload), -p.layout.gpus) for p in (current, new))
         return fresh < old
     return new.estimate.step_seconds < WORTH_A_RESIZE * current.estimate.step_seconds
 

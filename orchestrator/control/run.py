@@ -86,11 +86,11 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     try:
         with stop.listening():
             while True:
-                if journal.saved < job.steps:
+                if journal.saves.step < job.steps:
                     job = _train(job, work, embedded, journal, stop)
-                if journal.saved < job.steps or _leaves_results(job, model, folder, journal):
+                if journal.saves.step < job.steps or _leaves_results(job, model, folder, journal):
                     break
-            saved = journal.saved
+            saved = journal.saves.step
             if journal.has_begun or is_resumed:
                 journal.finish(saved, "done" if saved == job.steps else "stopped")
     except BaseException as error:
@@ -152,7 +152,7 @@ def _leaves_results(job: Job, model: "Model", folder: RunFolder, journal: Journa
     try:
         write_results(job.config, model, job.start, newest, folder)
     except Damaged as damage:
-        journal.go_back_from(job, damage)
+        journal.saves.go_back_from(damage)
         return False
     journal.errands.add(partial(folder.send, "model", "adapter"))
     return True

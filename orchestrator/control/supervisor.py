@@ -32,7 +32,6 @@ from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.record.result import RunFailed
 from orchestrator.state.ledger import Part, Whole
-from orchestrator.state.manifest import Damaged
 from strategies import UserError
 
 STEPS_WORTH_A_READ = 50
@@ -66,7 +65,7 @@ class Supervisor:
                 failure = self._end(team, plan)
                 if self._in_memory and self._in_memory.moment.step == self.job.steps:
                     self._save()
-                if self._stop.wanted or journal.saved == self.job.steps:
+                if self._stop.wanted or journal.saves.step == self.job.steps:
                     break
                 if failure:
                     self._survive(failure, plan)
@@ -98,7 +97,7 @@ class Supervisor:
             self._origin(),
             self.attempt,
             plan.has_host_room,
-            time.monotonic() - self._journal.saved_at if previous else 0.0,
+            time.monotonic() - self._journal.saves.time if previous else 0.0,
             dict(crew.holders.actors),
         )
         self._is_from_memory = isinstance(orders.origin, Whole)
@@ -131,21 +130,16 @@ class Supervisor:
         for report in team.last_reports():
             self._record(report, plan)
         journal.errands.add(partial(self.job.shelf.discard_drafts, self.attempt))
-        if failure and failure.damage and self._confirms(failure.damage):
-            journal.go_back_from(self.job, failure.damage)
+        if failure and failure.damage and journal.saves.confirms(failure.damage):
+            journal.saves.go_back_from(failure.damage)
             failure = None
         if failure:
             journal.failure(failure, shown=not failure.is_final)
             self._refuse(failure)
-        is_over = self._stop.wanted or journal.saved == self.job.steps
-        if not (is_over and journal.saved >= journal.furthest):
+        is_over = self._stop.wanted or journal.saves.step == self.job.steps
+        if not (is_over and journal.saves.step >= journal.furthest):
             self._rescue(team.offers())
         return failure
-
-    def _confirms(self, damage: Damaged) -> bool:
-        from orchestrator.state.checkpoint import Checkpoint
-
-        return self.job.shelf.patiently(partial(Checkpoint.confirms, damage))
 
     def _rescue(self, offers: Sequence[tuple[Hand, Part]]) -> None:
         self._in_memory = rescue.rescue(self._crew, offers, self._journal.furthest, self._patience)
@@ -167,16 +161,16 @@ class Supervisor:
             case Protected():  # what the plan began from is needed no more
                 self._staffing.release(self._crew.holders.actors.keys() - self._keepers)
             case Saved():
-                self._journal.checkpoint(self.job, report)
+                self._journal.saves.publish(report)
             case Unsaved():
-                self._journal.unsaved(self.job, report)
+                self._journal.saves.failed(report)
             case Straggling():
                 self._journal.straggler(report)
 
     def _origin(self) -> Whole | Path | None:
         """Reading a checkpoint is worth it only if that is well ahead of what is in memory."""
         whole = self._in_memory
-        if whole and whole.moment.step + STEPS_WORTH_A_READ > self._journal.saved:
+        if whole and whole.moment.step + STEPS_WORTH_A_READ > self._journal.saves.step:
             return whole
         self._journal.errands.finish()
         return self.job.shelf.patiently(self.job.shelf.newest)
@@ -184,7 +178,7 @@ class Supervisor:
     def _save(self) -> None:
         """From the holders, when no worker is training."""
         job, journal = self.job, self._journal
-        while (whole := self._in_memory) and whole.moment.step > journal.saved:
+        while (whole := self._in_memory) and whole.moment.step > journal.saves.step:
             if whole.progress.bad_steps and whole.moment.step < job.steps:
                 return
             self.attempt = attempt = uuid.uuid4().hex[:8]
@@ -196,11 +190,11 @@ class Supervisor:
             except OSError as error:
                 if job.shelf.may_be_down:
                     raise
-                journal.unsaved(job, Unsaved(draft, whole.moment.step, str(error.strerror)))
+                journal.saves.failed(Unsaved(draft, whole.moment.step, str(error.strerror)))
                 time.sleep(RETRY_SECONDS)
                 continue
             if is_written:
-                journal.checkpoint(job, Saved(draft, whole.progress))
+                journal.saves.publish(Saved(draft, whole.progress))
                 continue
             journal.errands.add(partial(job.shelf.discard, draft))
             self._rescue([])  # a holder is lost, and another may have the copy

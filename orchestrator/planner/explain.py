@@ -116,6 +116,7 @@ def _dropped(
     """The kinds that the preset asks for, and that could not be had."""
     layout, work = best.layout, best.work
     degrees = {kind: getattr(layout, kind) for kind in (*rules.AXES, *rules.WITHIN_DP)}
+    by_cause: dict[str, list[str]] = {}
     for kind in (kind for kind in rules.asked(strategy) if not rules.pin(strategy, kind)):
         if kind == "shard" and not 1 < layout.shard < layout.dp:
             why = "the replicas do not divide into groups" if layout.zero else "nothing is sharded"
@@ -132,6 +133,9 @@ def _dropped(
             cause = f"it must divide both DP {layout.dp} and the {work.model.experts} experts"
         else:
             cause = "the cluster allows no more"
-        yield f"{kind.upper()} drops to 1, as {cause}."
+        by_cause.setdefault(cause, []).append(kind.upper())
+    for cause, (*others, last) in by_cause.items():
+        who = f"{', '.join(others)} and {last} drop" if others else f"{last} drops"
+        yield f"{who} to 1, as {cause}."
     if strategy.pp_schedule not in ("auto", "1f1b") and layout.pp == 1:
         yield "There is no pipeline for the schedule to order."
