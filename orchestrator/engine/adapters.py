@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from orchestrator.config.schema import LoraConfig
 from orchestrator.state.boxes import MODEL, Box, Source
+from orchestrator.state.export import save_tensors
 from strategies import UserError
 from strategies.linear import PROJECTIONS
 from strategies.lora import Lora, is_adapter
@@ -59,7 +59,7 @@ def save_adapter(
         source.fill(Box.whole(MODEL + name, tensor))
     tensors = getattr(model, "as_in_files", dict)(tensors)
     named = {f"base_model.model.{name}.weight": tensor for name, tensor in tensors.items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_tensors(named, folder / "adapter_model.safetensors")
     with warnings.catch_warnings(action="ignore"):
         _peft().LoraConfig(
             task_type=None if hasattr(model, "as_in_files") else "CAUSAL_LM",

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -39,7 +40,7 @@ def export(
             source.fill(Box.whole(MODEL + name, tensor))
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else SINGLE_FILE
         dense = {name: tensor.contiguous() for name, tensor in as_in_files(filled).items()}
-        save_file(dense, folder / file, metadata={"format": "pt"})
+        save_tensors(dense, folder / file)
         weight_map |= dict.fromkeys(dense, file)
     if len(files) > 1:
         metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
@@ -48,6 +49,13 @@ def export(
     inner = model.get_decoder() if hasattr(model, "as_in_files") else model
     if isinstance(inner, PreTrainedModel):
         _save_config(config if inner is model else inner.config, inner, dtype, folder)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """For all who may read its folder. `safetensors` would leave it to its owner alone."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    with suppress(OSError):  # a mounted bucket has no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _save_config(config: Any, model: Any, dtype: torch.dtype, folder: Path) -> None:

@@ -148,6 +148,7 @@ def test_an_export_names_its_dtype_and_brings_a_tokenizer_for_bytes(run, tmp_pat
     (folder := tmp_path / "export").mkdir()
     write_model(run.model, run.job.start, run.job.shelf.newest(), "bf16", folder, for_chat=False)
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     model = AutoModelForCausalLM.from_pretrained(folder)
     assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, 257)
     tokenizer, text = AutoTokenizer.from_pretrained(folder), "a é\n</s> 字"
