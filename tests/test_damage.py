@@ -66,6 +66,7 @@ def test_any_changed_byte_and_any_cut_is_found_or_does_no_harm(tmp_path, name):
 
 
 def test_only_damage_that_the_driver_finds_too_sets_a_checkpoint_aside_and_only_once(run):
+    journal = journal_of(run, 2)
     run.train(layout(), until=1)
     run.train(layout(), until=2)
     first, second = run.job.shelf.whole()
@@ -77,7 +78,6 @@ def test_only_damage_that_the_driver_finds_too_sets_a_checkpoint_aside_and_only_
     (second / "__0_0.distcp").unlink()
     assert checkpoint.Checkpoint.confirms(damage)
 
-    journal = journal_of(run, 2)
     journal.saves.go_back_from(damage)
     assert (journal.saves.step, run.job.shelf.whole()) == (1, [first])
     assert Path(events(run.folder, "damaged")[0]["path"], ".metadata").exists()

@@ -111,7 +111,7 @@ def test_running_out_of_memory_unforeseen_steps_the_plan_down(start, cluster, tm
     settings = {"train.steps": 100_000, "train.global_batch": 8, "data.seq_len": 64}
     undisturbed = Undisturbed(tmp_path / "calm", llama, rows, settings | {"train.seed": 1})
     cluster.add_node(1)
-    cap = "cluster.gpu_memory_gib=0.0065"
+    cap = "cluster.gpu_memory_gib=0.0048"
     with start(cap, *undisturbed.overrides, program=HOPEFUL_PLANNER) as run:
         run.step(8)
         run.stop_after_more_steps()
@@ -120,5 +120,5 @@ def test_running_out_of_memory_unforeseen_steps_the_plan_down(start, cluster, tm
     plans = events(run.folder, "plan")
     assert "Changed: " in plans[1]["reason"] and plans[-1]["layout"]["offload"] == "none"
     assert len({plan["workers"][0]["pid"] for plan in plans}) == 1
-    assert max(line["peak_memory_gib"] for line in curve(run.folder)) <= 0.0065
+    assert max(line["peak_memory_gib"] for line in curve(run.folder)) <= 0.0048
     undisturbed.assert_same(run.folder)

@@ -20,7 +20,7 @@ from orchestrator.state import checkpoint
 from orchestrator.state.boxes import Box
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.export import export
-from orchestrator.state.manifest import Progress
+from orchestrator.state.manifest import Progress, manifest_of
 from orchestrator.state.pretrained import Pretrained
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
@@ -115,6 +115,7 @@ def test_metadata_cannot_run_code(saved, tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     (saved / ".metadata").write_bytes(pickle.dumps(Trap()))
+    (saved / "checkpoint.json").write_text(manifest_of(saved, Progress(step=1), "run", 0))
     with pytest.raises(UserError, match=r"asks for posix\.mkdir"):
         Checkpoint(saved)
     assert not (tmp_path / "sprung").exists()
