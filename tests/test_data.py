@@ -1,5 +1,6 @@
 """The token cache, packing, and which rows make a step."""
 
+import json
 import os
 import random
 import tracemalloc
@@ -34,6 +35,16 @@ def test_packed_rows_restart_their_positions_and_no_target_crosses_a_border(read
     assert row.ids.tolist() == [1, 2, 3, 4, 5]
     assert row.positions.tolist() == [0, 1, 2, 0, 1]
     assert row.labels.tolist() == [-100, 9, -100, 5, -100]
+
+
+def test_a_tokenizer_saved_with_truncation_and_padding_does_neither(read, tmp_path):
+    library = ByteTokenizer().library
+    library("a", truncation=True, padding="max_length", max_length=4)
+    library.save_pretrained(tmp_path / "model")
+    assert json.loads((tmp_path / "model/tokenizer.json").read_bytes())["truncation"]
+    texts = ["the first", "a", "and </s> the last"]
+    found = read([{"text": text} for text in texts], tokenizer=load_tokenizer(tmp_path / "model"))
+    assert ids_of(found) == [[256, *text.encode(), 257] for text in texts]
 
 
 def test_a_models_tokenizer_opens_and_ends_each_document(read, tmp_path):

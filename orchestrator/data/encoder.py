@@ -59,8 +59,7 @@ class Encoder:
             length += len(tokens.ids)
             if closes and tokens.ids:
                 ends.append(length)
-        columns = [np.fromiter(chain(*column), "<i4", length) for column in zip(*kept, strict=True)]
-        return Encoded(np.stack(columns, 1), np.array(ends, "<i8"), counts, sample)
+        return Encoded(_columns(kept, length), np.array(ends, "<i8"), counts, sample)
 
     def _dialogue(self, said: Exchange | Conversation, origin: str, counts: Counter[str]) -> Tokens:
         """Cut to a sequence. Nothing, if no target is left."""
@@ -88,7 +87,9 @@ class Encoder:
         return [(decode([token for token, _ in pairs]), taught) for taught, pairs in stretches]
 
     def _check_range(self, tokens: Tokens, origin: str) -> None:
-        used = {*tokens.ids, *({*tokens.labels} - {IGNORED})} or {0}
+        used = {0, *tokens.ids}
+        if tokens.labels is not tokens.ids:
+            used |= {*tokens.labels} - {IGNORED}
         for token in (min(used), max(used)):
             if not 0 <= token < self.vocabulary:
                 raise UserError(
@@ -97,5 +98,14 @@ class Encoder:
                 )
 
 
+def _columns(kept: list[Tokens], length: int) -> NDArray[np.int32]:
+    ids = labels = np.fromiter(chain(*(tokens.ids for tokens in kept)), "<i4", length)
+    if any(tokens.labels is not tokens.ids for tokens in kept):
+        labels = np.fromiter(chain(*(tokens.labels for tokens in kept)), "<i4", length)
+    return np.stack([ids, labels], 1)
+
+
 def _targets(tokens: Tokens) -> int:
+    if tokens.labels is tokens.ids:
+        return max(len(tokens.ids) - 1, 0)
     return len(following := tokens.labels[1:]) - following.count(IGNORED)

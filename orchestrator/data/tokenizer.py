@@ -99,7 +99,7 @@ class ModelTokenizer(Tokenizer):
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
         texts = [piece.text for piece in pieces if piece.opens]
-        opening = iter(self.library(texts, verbose=False)["input_ids"] if texts else [])
+        opening = iter(self._ids_of(texts) if texts else [])
         end, rows = self.library.eos_token_id, []
         for piece in pieces:
             ids = next(opening) if piece.opens else self._going_on(piece.text)
@@ -109,6 +109,21 @@ class ModelTokenizer(Tokenizer):
                 ids.pop()
             rows.append(ids)
         return rows
+
+    def _ids_of(self, texts: list[str]) -> list[list[int]]:
+        """With the first text, `transformers` sets its core up. The rest go straight there."""
+        if not self._adds_nothing_to_its_core:
+            return self.library(texts, verbose=False)["input_ids"]
+        first = self.library(texts[0], verbose=False)["input_ids"]
+        rest = self.library.backend_tokenizer.encode_batch_fast(texts[1:])
+        return [first, *(encoding.ids for encoding in rest)]
+
+    @cached_property
+    def _adds_nothing_to_its_core(self) -> bool:
+        from transformers import TokenizersBackend
+
+        kind, steps = type(self.library), ("__call__", "_encode_plus")
+        return all(getattr(kind, step) is getattr(TokenizersBackend, step) for step in steps)
 
     def _going_on(self, text: str) -> list[int]:
         """After a line's end, so that it does not gain the space that may open a text."""
