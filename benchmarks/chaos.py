@@ -41,6 +41,7 @@ STRATEGIES = ["zero1", "dp_pp", "zero3", "dp_tp", "ddp", "pp", "zero2", "dp_pp_t
 SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
 ELASTIC = ["elastic.hang_timeout_s=5", "elastic.max_restarts=20", "checkpoint.every_steps=4"]
 HANG_SECONDS = 180
+ON_A_FULL_DISK = "Warning The report could not be written: [Errno 28]"
 Tally = Counter[tuple[str, str]]
 
 
@@ -110,7 +111,7 @@ def one_run(root: Path, seed: int, faults: int, script: Sequence[str] = ()) -> T
                 target.tend(at_once=True)
                 _gets_further(target)
                 target.run.process.terminate()
-                target.run.ends_with(128 + signal.SIGTERM)
+                target.run.ends_with(128 + signal.SIGTERM, may_say=ON_A_FULL_DISK)
             titles = "ray::Worker", "ray::Holder"
             wait_until(lambda: not any(map(target.processes, titles)), "the actors to end", 60)
             processes = cluster.processes()

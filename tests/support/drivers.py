@@ -132,9 +132,10 @@ class Driver:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def ends_with(self, status):
+    def ends_with(self, status, may_say=""):
         assert self.process.wait(PATIENCE) == status, self.output
-        assert "Traceback" not in self.output and "Warning" not in self.output, self.output
+        rest = self.output.replace(may_say, "")
+        assert "Traceback" not in rest and "Warning" not in rest, self.output
 
 
 @contextmanager
