@@ -2,10 +2,11 @@
 
 import sys
 
-from transformers import pipeline
+from transformers import logging, pipeline
 
 
 def main(folder: str, question: str) -> None:
+    logging.disable_progress_bar()
     reply = pipeline("text-generation", folder)(
         [{"role": "user", "content": question}], do_sample=False
     )

@@ -102,7 +102,7 @@ class Crew:
         problems = {hand: self._advance(hand) for hand in finished(cold, wait_seconds)}
         for hand in (hand for hand in cold if hand not in problems):
             if time.monotonic() - hand.hired_at > (WARM_SECONDS if hand.pid else START_SECONDS):
-                why = "it hangs" if hand.pid else "its GPU is taken, or its node does not answer"
+                why = "it hangs" if hand.pid else "its GPU is taken, or its node is too slow"
                 problems[hand] = _not_started(hand, why)
         for hand in self._frozen([hand for hand in cold if hand.pid and hand not in problems]):
             problems[hand] = _not_started(hand, "it is frozen")

@@ -67,9 +67,8 @@ def autotune(config: Config, display: Display) -> list[Trial]:
                 .take()
                 .nodes
             )
-            display.say(
-                "\n".join(dict.fromkeys(f"{n.gpus} × {n.gpu}: {n.links}" for n in nodes)), "Nodes"
-            )
+            kinds = dict.fromkeys(f"A node of {n.gpus} × {n.gpu}: {n.links}" for n in nodes)
+            display.say("\n".join(kinds), "Cluster")
             plan = choose(work, nodes, config.strategy, config.autotune.layouts - 1)
             trials = [_try(job, crew, one, display) for one in (plan.estimate, *plan.runners_up)]
     if all(trial.failure for trial in trials):

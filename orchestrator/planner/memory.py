@@ -21,7 +21,8 @@ def whole_state(model: ModelShape, number: int) -> tuple[float, float]:
     """Of the model and of its largest layer, with nothing sharded or offloaded."""
     each = MASTER + MOMENTS + GRADIENT
     layer = max(model.layers) * (number + model.trained_inside * each)
-    return model.parameters * number + model.trained * each, layer
+    beside = each - MASTER * (number == MASTER)  # weights in fp32 are their own master
+    return model.parameters * number + model.trained * beside, layer
 
 
 class Memory(NamedTuple):
