@@ -8,6 +8,7 @@ import argparse
 import os
 import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import Undisturbed, driver, events
 from tests.support.runs import random_rows, save_model
 
-SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
+SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-5}
+"""At 1e-4 this model amplifies rounding from about step 180 on, with or without a fault."""
 
 
 def usage(process: psutil.Process) -> str:
@@ -28,9 +30,9 @@ def usage(process: psutil.Process) -> str:
     return f"{mib:,.0f}, {process.num_threads()}, {process.num_fds()}"
 
 
-def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> list[list[Any]]:
+def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> Iterator[list[Any]]:
     calm = Undisturbed(root / "calm", save_model(root / "m"), random_rows(), SETTINGS, paced=True)
-    nodes, rows = [cluster.add_node(1) for _ in range(3)], []
+    nodes = [cluster.add_node(1) for _ in range(3)]
     env = cluster.environment | {"RAY_ADDRESS": cluster.address}
     keys = [*calm.overrides, "strategy=zero1", "checkpoint.every_steps=20"]
     with driver(root / "run", *keys, env=env) as run:
@@ -42,23 +44,22 @@ def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> list[list[Any
                 holder = next(p for p in beside if "ray::Holder" in "".join(p.cmdline()))
                 watched = [psutil.Process(run.process.pid), worker, holder]
             if done % 10 == 0:
-                rows.append([done, *map(usage, watched)])
+                yield [done, *map(usage, watched)]
             if done < recoveries:
                 os.kill(pids[nodes[1 + done % 2]], signal.SIGKILL)
                 run.event("restore", 2 * done + 2)
                 run.step(events(run.folder, "restore")[-1]["step"] + 4)
         run.stop_after_more_steps()
     calm.assert_same(root / "run")
-    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recoveries", type=int, default=50)
+    header = ["Recoveries", "The driver", "A worker", "A holder"]
     with tempfile.TemporaryDirectory() as folder, EmbeddedCluster() as cluster:
         rows = soak(Path(folder), cluster, parser.parse_args().recoveries)
-    header = ["Recoveries", "The driver", "A worker", "A holder"]
-    print_table("MiB of memory, threads and open files", header, rows)
+        print_table("MiB of memory, threads and open files", header, rows)
 
 
 if __name__ == "__main__":

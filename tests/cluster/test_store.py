@@ -54,7 +54,7 @@ def store(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_path, llama):
-    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
+    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 5e-5}
     undisturbed = Undisturbed(tmp_path / "calm", llama, random_rows(), settings, paced=True)
 
     def on_disk(name):
