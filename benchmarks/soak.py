@@ -19,8 +19,8 @@ from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import Undisturbed, driver, events
 from tests.support.runs import random_rows, save_model
 
-SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-5}
-"""At 1e-4 this model amplifies rounding from about step 180 on, with or without a fault."""
+SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 3e-6}
+"""With or without a fault, this model amplifies rounding once steps × rate pass about 0.016."""
 
 
 def usage(process: psutil.Process) -> str:

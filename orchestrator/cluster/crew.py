@@ -52,6 +52,8 @@ class Crew:
         run = PurePosixPath(job.config.run.dir or "").name if job else "survey"
         self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
         self._patience = (job.config.elastic if job else ElasticConfig()).hang_timeout_s
+        self._actor: Any = ray.remote(max_concurrency=THREADS)(Worker)
+        """Made once, as Ray keeps every such class for good."""
         self._hired = count()
         self._generations = count()
         self.hands: list[Hand] = []
@@ -76,16 +78,14 @@ class Crew:
 
     def hire(self, nodes: Sequence[Node], layout: Layout | None = None) -> None:
         """Starts what is missing of a worker for each of these."""
-        there, actor = self.count(), None
+        there, gpus = self.count(), int(Inventory.has_gpu_resource())
         for rank, node in enumerate(nodes):
             there[node.id] -= 1
             if there[node.id] < 0:
-                actor = actor or ray.remote(
-                    num_gpus=int(Inventory.has_gpu_resource()), max_concurrency=THREADS
-                )(Worker)
                 name = f"{self._prefix}/worker-{next(self._hired)}"
                 title = f"Hired as {layout.describe(rank)}" if layout else "Worker"
-                worker = actor.options(name=name, **on_node(node.id)).remote(title)
+                actor = self._actor.options(name=name, num_gpus=gpus, **on_node(node.id))
+                worker = actor.remote(title)
                 self.hands.append(Hand(node, worker, worker.pid.remote()))
 
     def staff(self, nodes: Sequence[Node]) -> Failure | None:

@@ -55,14 +55,14 @@ class Holders:
 
     def __init__(self, prefix: str) -> None:
         self._names = (f"{prefix}/snapshots-{number}" for number in count())
+        self._actor: Any = ray.remote(max_concurrency=4)(Holder)
         self.actors: dict[str, Any] = {}
         """By node."""
         self._hellos: dict[str, tuple[Any, float]] = {}
 
     def ensure(self, nodes: Iterable[str]) -> None:
-        actor = ray.remote(max_concurrency=4)(Holder)
         for node in (node for node in nodes if node not in self.actors):
-            self.actors[node] = holder = actor.options(
+            self.actors[node] = holder = self._actor.options(
                 name=next(self._names), **on_node(node)
             ).remote()
             self._hellos[node] = holder.pulse.remote(), time.monotonic() + START_SECONDS

@@ -1,5 +1,6 @@
 """The elastic loop: plan, form groups, fill the state, train, and go round again after an event."""
 
+import gc
 import signal
 import time
 import uuid
@@ -160,6 +161,7 @@ class Supervisor:
                     self._history.made_progress({node.id for node in plan.nodes})
             case Protected():  # what the plan began from is needed no more
                 self._staffing.release(self._crew.holders.actors.keys() - self._keepers)
+                gc.collect()  # the last plan has left cycles, too old for Python to look at soon
             case Saved():
                 self._journal.saves.publish(report)
             case Unsaved():
