@@ -23,7 +23,7 @@ from benchmarks.harness import print_table
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.state.shelf import Shelf
 from tests.support.drivers import Undisturbed, is_alive, lines_of, wait_until
-from tests.support.runs import random_rows, save_model
+from tests.support.runs import save_model
 
 WEIGHTS = {
     "kill_worker": 6,
@@ -38,7 +38,6 @@ WEIGHTS = {
     "corrupt_checkpoint": 1,
 }
 STRATEGIES = ["zero1", "dp_pp", "zero3", "dp_tp", "ddp", "pp", "zero2", "dp_pp_tp", "cp", "auto"]
-SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 1e-4}
 ELASTIC = ["elastic.hang_timeout_s=5", "elastic.max_restarts=20", "checkpoint.every_steps=4"]
 HANG_SECONDS = 180
 ON_A_FULL_DISK = "Warning The report could not be written: [Errno 28]"
@@ -101,7 +100,7 @@ def _small_disk(folder: Path) -> Iterator[None]:
 
 def one_run(root: Path, seed: int, faults: int, script: Sequence[str] = ()) -> Tally:
     draw, folder = random.Random(seed), root / "run"
-    calm = Undisturbed(root / "calm", save_model(root / "m"), random_rows(), SETTINGS, paced=True)
+    calm = Undisturbed.endless(root / "calm", save_model(root / "m"))
     keys = [*calm.overrides, *ELASTIC, f"strategy={STRATEGIES[seed % len(STRATEGIES)]}"]
     with _small_disk(folder):
         with EmbeddedCluster() as cluster:

@@ -37,7 +37,7 @@ def train(crew: Crew, job: Job, seconds: float, *, has_host_room: bool) -> Lines
     how = layout(job.model.num_hidden_layers, dp=2, zero=1, micro_batch=8)
     team = Team(crew, how, [hand.node for hand in crew.hands], patience=60)
     holders = crew.holders.actors
-    team.train(Orders(job, None, "", has_host_room, 0, holders), rescue.vaults(list(holders)))
+    team.train(Orders(job, None, "", has_host_room, None, holders), rescue.vaults(list(holders)))
     lines: Lines = []
     while not lines[WARM_UP_STEPS:] or time.time() < lines[WARM_UP_STEPS]["time"] + seconds:
         assert team.is_working, team.end()

@@ -17,10 +17,7 @@ import psutil
 from benchmarks.harness import print_table
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import Undisturbed, driver, events
-from tests.support.runs import random_rows, save_model
-
-SETTINGS = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 3e-6}
-"""With or without a fault, this model amplifies rounding once steps × rate pass about 0.016."""
+from tests.support.runs import save_model
 
 
 def usage(process: psutil.Process) -> str:
@@ -31,7 +28,7 @@ def usage(process: psutil.Process) -> str:
 
 
 def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> Iterator[list[Any]]:
-    calm = Undisturbed(root / "calm", save_model(root / "m"), random_rows(), SETTINGS, paced=True)
+    calm = Undisturbed.endless(root / "calm", save_model(root / "m"), lr=3e-6)
     nodes = [cluster.add_node(1) for _ in range(3)]
     env = cluster.environment | {"RAY_ADDRESS": cluster.address}
     keys = [*calm.overrides, "strategy=zero1", "checkpoint.every_steps=20"]

@@ -29,6 +29,7 @@ class Findings(NamedTuple):
     wanted: list[Parcel]
 
 
+@ray.remote(max_retries=0)
 def _probe(paths: Sequence[Path], parcels: Sequence[Parcel], virtual: bool) -> Findings:
     def sees(path: Path) -> bool:
         with reaching(path.parent):
@@ -140,9 +141,8 @@ class Inventory:
         )
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
-        probe = ray.remote(max_retries=0)(_probe)
         answers = {
-            node_id: probe.options(**on_node(node_id)).remote(
+            node_id: _probe.options(**on_node(node_id)).remote(
                 self._shared, self._parcels, self._config.device == "cpu"
             )
             for node_id in node_ids

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator.engine.job import Job
+from orchestrator.engine.job import Job, LastSave
 from orchestrator.state.ledger import Part, Whole
 from orchestrator.state.manifest import Damaged
 from strategies import Layout
@@ -54,7 +54,7 @@ class Orders:
     attempt: str
     has_host_room: bool
     """For snapshots, and for the copy that a checkpoint is written from in the background."""
-    unsaved_seconds: float = 0.0
+    last_save: LastSave | None = None
     holders: dict[str, Any] = field(default_factory=dict)
     """By node."""
 

@@ -44,12 +44,11 @@ class Parcel:
 
 def deliver(parcel: Parcel, nodes: Sequence[str]) -> dict[str, Exception]:
     """Each block is read once, for all the nodes. Returns those that did not get it, and why."""
-    receive = ray.remote(max_retries=0)(_receive)
     failed: dict[str, Exception] = {}
     for name, offset, block in _blocks(parcel):
         shared = ray.put(block)
         calls = {
-            node: receive.options(**on_node(node)).remote(parcel.name, node, name, offset, shared)
+            node: _receive.options(**on_node(node)).remote(parcel.name, node, name, offset, shared)
             for node in nodes
             if node not in failed
         }
@@ -72,6 +71,7 @@ def _blocks(parcel: Parcel) -> Iterator[tuple[str | None, int, bytes]]:
     yield None, 0, b""
 
 
+@ray.remote(max_retries=0)
 def _receive(parcel: str, node: str, name: str | None, offset: int, block: Any) -> None:
     copy = Path(ray_internals.session_folder(), parcel)
     (draft := copy.with_suffix(f".{node}")).mkdir(exist_ok=True)

@@ -104,7 +104,7 @@ class Rank:
         def asked() -> Requests:
             return Requests(stop=self._is_asked_to("stop"), pause=self._is_asked_to("pause"))
 
-        settings = orders.has_host_room, orders.unsaved_seconds
+        settings = orders.has_host_room, orders.last_save
         self.loop = Loop(trainer, orders.attempt, report, asked, snapshots, *settings)
         self.loop.run()
 

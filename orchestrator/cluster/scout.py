@@ -15,6 +15,11 @@ from orchestrator.cluster.inventory import Inventory
 SECONDS = 1.0
 
 
+@ray.remote(max_retries=0)
+def _ping() -> None:
+    return
+
+
 class Scout:
     def __init__(self, inventory: Inventory, held: Callable[[], Mapping[str, int]]) -> None:
         self._inventory, self._held = inventory, held
@@ -47,8 +52,7 @@ class Scout:
 
     def listen_for(self, nodes: Iterable[str]) -> None:
         """They have gone silent, and may only be frozen or cut off."""
-        ping = ray.remote(max_retries=0)(lambda: True)
-        self._pings |= {node: ping.options(**on_node(node)).remote() for node in nodes}
+        self._pings |= {node: _ping.options(**on_node(node)).remote() for node in nodes}
 
     def heard_from(self) -> list[str]:
         """Those of them that have answered since the last time."""

@@ -19,9 +19,9 @@ def on_the_cluster(encoder: Encoder, batches: Iterable[list[Record]]) -> Iterato
     if not (cpus := int(ray.available_resources().get("CPU", 0))):
         yield from on_all_cores(encoder, batches)
         return
-    shared, encode = ray.put(encoder), ray.remote(_encode)
+    shared = ray.put(encoder)
     try:
-        calls = (encode.remote(shared, batch) for batch in batches)
+        calls = (_encode.remote(shared, batch) for batch in batches)
         yield from map(ray.get, ahead(calls, min(2 * cpus, MOST_IN_FLIGHT)))
     except RayError as error:
         if isinstance(error, RayTaskError) and isinstance(error.cause, UserError):
@@ -29,5 +29,6 @@ def on_the_cluster(encoder: Encoder, batches: Iterable[list[Record]]) -> Iterato
         raise RunFailed(f"Tokenising on the cluster failed: {error}") from None
 
 
+@ray.remote
 def _encode(encoder: Encoder, batch: list[Record]) -> Encoded:
     return encoder(batch)

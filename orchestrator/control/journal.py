@@ -58,9 +58,7 @@ class Journal:
         fields |= {"steps": job.steps, "virtual": plan.nodes[0].virtual}
         fields |= {"step_seconds": plan.estimate.step_seconds}
         fields |= {"memory_gib": plan.estimate.memory["peak"] / 2**30}
-        self._folder.event(
-            self.step, "plan", layout=layout.to_dict(), reason=reason, **fields, workers=workers
-        )
+        self._event("plan", layout=layout.to_dict(), reason=reason, **fields, workers=workers)
         self.errands.add(self._folder.send)
         gpus = counted(layout.gpus, "virtual GPU" if plan.nodes[0].virtual else "GPU")
         precision = job.config.train.precision
@@ -80,7 +78,7 @@ class Journal:
         self._audience.restored(step, after_a_failure=self._has_failed)
         self._has_failed = False
         if step:
-            self._folder.event(step, "restore", source="memory" if from_memory else "checkpoint")
+            self._event("restore", source="memory" if from_memory else "checkpoint")
             source = "in memory" if from_memory else "of the checkpoint"
             pause = f", after {time.monotonic() - paused_at:.1f} s" if paused_at else ""
             self.display.say(f"Going on from step {step} {source}{pause}.")
@@ -118,10 +116,9 @@ class Journal:
         self.errands.finish(through_an_outage=waits)
 
     def failure(self, failure: Failure, *, shown: bool) -> None:
-        if self.has_begun:
-            cause = "error" if failure.cause in ("unreadable", "bad_request") else failure.cause
-            self._has_failed |= bool(self._paused_at)
-            self._folder.event(self.step, "failure", cause=cause, detail=failure.detail)
+        cause = "error" if failure.cause in ("unreadable", "bad_request") else failure.cause
+        self._has_failed |= bool(self._paused_at)
+        self._event("failure", cause=cause, detail=failure.detail)
         if shown:
             self.display.say(failure.detail, "Failure")
 
@@ -134,6 +131,9 @@ class Journal:
         self.notice("straggler", "Slow", detail, rank=report.rank, node=worker["node"])
 
     def notice(self, kind: str, topic: str, detail: str, **fields: Any) -> None:
-        if self._folder.saved_config:  # before that, the folder is no run
-            self._folder.event(self.step, kind, detail=detail, **fields)
+        self._event(kind, detail=detail, **fields)
         self.display.say(detail, topic)
+
+    def _event(self, kind: str, **fields: Any) -> None:
+        if self._folder.saved_config:  # before that, the folder is no run
+            self._folder.event(self.step, kind, **fields)

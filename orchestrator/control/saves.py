@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator.control.errands import Errands
-from orchestrator.engine.job import Job, Saved, Unsaved
+from orchestrator.engine.job import Job, LastSave, Saved, Unsaved
 from orchestrator.record.display import short
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import RunFailed
@@ -21,10 +21,14 @@ class Saves:
     ) -> None:
         self._shelf, self._patience = job.shelf, job.config.elastic.wait_timeout_s
         self._folder, self._errands, self._notice = folder, errands, notice
-        self.step, self.time = step, time.monotonic()
+        self.step, self._time = step, time.monotonic()
         """Of the newest."""
         self._failing_since: float | None = None
         self._set_aside: set[Path] = set()
+
+    @property
+    def last(self) -> LastSave:
+        return LastSave(self.step, time.monotonic() - self._time)
 
     def publish(self, saved: Saved) -> None:
         if (step := saved.progress.step) <= self.step:  # a step that was redone
@@ -41,7 +45,7 @@ class Saves:
             self._errands.check()  # a store has been waited for already
             self.failed(Unsaved(saved.draft, step, str(error.strerror)))
             return
-        self.step, self.time = step, time.monotonic()
+        self.step, self._time = step, time.monotonic()
         if self._failing_since:
             self._failing_since = None
             self._notice("store", "Disk", f"It can be written again: step {step} is saved.")

@@ -98,7 +98,7 @@ class Supervisor:
             self._origin(),
             self.attempt,
             plan.has_host_room,
-            time.monotonic() - self._journal.saves.time if previous else 0.0,
+            self._journal.saves.last if previous else None,
             dict(crew.holders.actors),
         )
         self._is_from_memory = isinstance(orders.origin, Whole)

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
@@ -62,6 +62,13 @@ class Job:
             where.get(self.held_out, self.held_out),
         )
         return replace(self, start=start, tokens=tokens, held_out=held_out)
+
+
+class LastSave(NamedTuple):
+    """The run's newest checkpoint, from which the next one's turn is counted."""
+
+    step: int
+    seconds_ago: float
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.engine.job import Protected, Ready, Report, Stepped, TrainingError
+from orchestrator.engine.job import LastSave, Protected, Ready, Report, Stepped, TrainingError
 from orchestrator.engine.pace import Stragglers
 from orchestrator.engine.saver import Saver
 from orchestrator.engine.snapshots import Snapshots
@@ -24,8 +24,8 @@ class Loop:
     """What the driver wants of this rank."""
     snapshots: Snapshots | None = None
     saves_in_background: bool = True
-    unsaved_seconds: float = 0.0
-    """Of training under earlier plans, since the last checkpoint."""
+    last_save: LastSave | None = None
+    """If the state did not come from there. A save that an earlier plan lost is made up for."""
     stepping_since: float | None = None
     """None in a phase that may take any time: a first step, an evaluation or a save."""
 
@@ -33,8 +33,8 @@ class Loop:
         trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
-        self._saved_at = time.monotonic() - self.unsaved_seconds
-        self._is_protected = self._is_owed = False
+        self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
+        self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
         with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
             while trainer.progress.step < trainer.job.steps:
                 metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
@@ -81,10 +81,10 @@ class Loop:
         leaves = is_last or asked.stop or asked.pause
         # With no vault, a checkpoint is the only way to carry the state to the next plan.
         carries = is_last or (asked.pause and not self.snapshots)
-        due = asked.save or asked.stop or bool(every and progress.step % every == 0)
+        is_its_turn = bool(every and progress.step // every > self._saved_step // every)
+        due = asked.save or asked.stop or is_its_turn
         # A store may be down for long. A save then waits its turn, and training does not wait.
         is_busy = job.shelf.may_be_down and (asked.still_writing or saver.is_unsealed)
-        due, self._is_owed = due or self._is_owed, (due or self._is_owed) and is_busy
         due &= asked.stop or not (is_busy or (job.shelf.may_be_down and asked.pause))
         # After a bad step the weights are suspect, and must not push good checkpoints out.
         begins = carries or (due and not progress.bad_steps)
@@ -93,7 +93,7 @@ class Loop:
         if begins:
             in_background = self.saves_in_background and not leaves
             saver.begin(job.shelf.draft(progress.step, self.attempt), in_background=in_background)
-            self._saved_at = time.monotonic()
+            self._saved_step, self._saved_at = progress.step, time.monotonic()
         elif leaves and not (is_busy and asked.pause):
             saver.finish()
 

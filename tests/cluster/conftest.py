@@ -2,14 +2,11 @@ import pytest
 
 from orchestrator.cluster.embedded import EmbeddedCluster
 from tests.support.drivers import Undisturbed, driver
-from tests.support.runs import random_rows
 
 
 @pytest.fixture
 def undisturbed(tmp_path, llama):
-    """A run with no end, whose batches span epochs. It stays short of amplifying its rounding."""
-    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 5e-5}
-    return Undisturbed(tmp_path / "undisturbed", llama, random_rows(), settings, paced=True)
+    return Undisturbed.endless(tmp_path / "undisturbed", llama)
 
 
 @pytest.fixture

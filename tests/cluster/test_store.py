@@ -21,7 +21,6 @@ from orchestrator.state.shelf import Shelf
 from strategies import UserError
 from tests.support.drivers import Undisturbed, curve, driver, events, lines_of
 from tests.support.reference import assert_same_weights
-from tests.support.runs import random_rows
 
 URL = "s3://bucket/runs/first"
 
@@ -54,8 +53,7 @@ def store(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_path, llama):
-    settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": 5e-5}
-    undisturbed = Undisturbed(tmp_path / "calm", llama, random_rows(), settings, paced=True)
+    undisturbed = Undisturbed.endless(tmp_path / "calm", llama)
 
     def on_disk(name):
         """The driver's helpers watch its local copy of the run."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from orchestrator.engine import optimizer, snapshots
-from orchestrator.engine.job import Halted, Stepped, Straggling
+from orchestrator.engine.job import Halted, LastSave, Saved, Stepped, Straggling
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
@@ -141,6 +141,23 @@ def test_a_checkpoint_that_is_written_during_the_next_step_holds_exactly_its_own
     run.train(layout(dp=2, zero=1), before=_write_only_after_the_next_step)
     run.job.shelf.newest().rename(tmp_path / "out of the way")
     assert_same_weights(run.weights(), single_process(llama, random_rows(), steps=2)[1])
+
+
+def _saves_after(grid, job, last_save):
+    trainer, reports = Trainer(job, grid), []
+    trainer.restore(job.shelf.newest())
+    Loop(
+        trainer, f"after{last_save}", reports.append, Requests, None, True, LastSave(last_save, 0)
+    ).run()
+    return [report.progress.step for report in reports if isinstance(report, Saved)]
+
+
+def test_a_save_that_an_earlier_plan_lost_is_made_at_the_next_step(tmp_path, llama):
+    settings = {"train.steps": 7, "checkpoint.every_steps": 3}
+    run = Run.create(tmp_path, llama, random_rows([4] * 11), settings)
+    run.train(layout(), until=3)
+    assert on_ranks(layout(), _saves_after, run.job, 3) == [[6, 7]]
+    assert on_ranks(layout(), _saves_after, run.job, 0) == [[4, 6, 7]]
 
 
 def _die_in_the_save(grid):

@@ -15,7 +15,7 @@ import ray
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.connect import attach
 from tests.support.reference import assert_same_curve, assert_same_weights
-from tests.support.runs import SETTINGS, Run, layout
+from tests.support.runs import SETTINGS, Run, layout, random_rows
 
 PATIENCE = 300
 
@@ -74,6 +74,15 @@ class Undisturbed:
         values = SETTINGS | settings | paths | {"cluster.device": "cpu"}
         values |= {"train.loss": "tests.support.paced:loss"} if paced else {}
         self.overrides = [f"{key}={value}" for key, value in values.items()]
+
+    @classmethod
+    def endless(cls, folder, model, lr=5e-5):
+        """Paced, with batches that span epochs.
+
+        With or without a fault, the model amplifies rounding once steps × `lr` pass about 0.016.
+        """
+        settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": lr}
+        return cls(folder, model, random_rows(), settings, paced=True)
 
     def assert_same(self, folder):
         """The rows differ in length, so equal counts of tokens show that they are the same rows."""
