@@ -8,6 +8,7 @@ import torch
 
 from orchestrator import UserError, load_config, plan
 from orchestrator.cli.main import main
+from orchestrator.cluster.inventory import Stock
 from orchestrator.control import submit
 from orchestrator.control.history import History
 from orchestrator.control.prepare import prepare
@@ -104,14 +105,18 @@ def test_the_offload_dir_takes_the_place_of_the_run_folder(tmp_path, llama):
         run.train(layout(offload="disk"))
 
 
-def test_the_wait_for_gpus_ends_at_its_timeout(monkeypatch):
-    monkeypatch.setattr("orchestrator.control.staffing.ask_autoscaler", asked := Mock())
+@pytest.mark.parametrize(("queue_seconds", "requests"), [(30, [2]), (0, [10])])
+def test_the_wait_for_gpus_asks_for_them_and_ends_at_its_timeout(
+    monkeypatch, queue_seconds, requests
+):
+    monkeypatch.setattr("orchestrator.control.staffing.ask_autoscaler", (asked := []).append)
+    monkeypatch.setattr("orchestrator.control.staffing.QUEUE_SECONDS", queue_seconds)
     config = load_config(["elastic.min_gpus=2", "elastic.wait_timeout_s=0.2"])
-    scout = Mock(stock=Mock(nodes=[], refused={}), heard_from=list)
+    scout = Mock(stock=Stock([], 8, {}, taken=8), heard_from=list)
     staffing = Staffing(config, Mock(), Mock(review=lambda _: []), scout, History(), Mock())
     with pytest.raises(UserError, match=r"min_gpus is 2.*wait_timeout_s=0\.2"):
         staffing.next_plan(Stop(None), Mock(), Mock())
-    asked.assert_called_once_with(2)
+    assert asked == requests
 
 
 def test_submit_without_waiting_and_with_packages(monkeypatch, capsys):

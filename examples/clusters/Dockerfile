@@ -1,8 +1,8 @@
 # From the repository's folder: docker build -f examples/clusters/Dockerfile -t orchestrator .
 # torch's wheels bring CUDA's libraries along, so the host needs only NVIDIA's driver and toolkit.
 FROM python:3.11-slim
-# KubeRay's probes call wget, and torch.compile needs a compiler.
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ wget \
+# KubeRay's probes call wget, Ray's launcher calls rsync, and torch.compile needs a compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ rsync wget \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/orchestrator
 COPY pyproject.toml constraints.txt README.md ./

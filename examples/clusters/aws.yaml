@@ -3,6 +3,7 @@
 #   ray dashboard examples/clusters/aws.yaml     # forwards the port 8265
 #   python -m orchestrator submit elastic.max_gpus=16 run.dir=s3://BUCKET/runs/first \
 #       submit.env.AWS_ACCESS_KEY_ID=... submit.env.AWS_SECRET_ACCESS_KEY=...
+# Nothing here passes EC2's spot warning on to Ray, so a node that is taken back counts as dead.
 cluster_name: orchestrator
 max_workers: 4
 idle_timeout_minutes: 5

@@ -37,11 +37,14 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 120
             nodeSelector: {karpenter.sh/capacity-type: spot}
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: worker
                 image: REGISTRY/orchestrator
+                # The time to end a step and hand the state over, once the pod is told to go
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}]
                 resources:  # Ray's object store, which holds the snapshots, gets 30% of the memory
                   requests: {cpu: "64", memory: 700Gi, nvidia.com/gpu: 8}
                   limits: {cpu: "64", memory: 700Gi, nvidia.com/gpu: 8}

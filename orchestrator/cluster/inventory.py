@@ -29,14 +29,15 @@ class Findings(NamedTuple):
     wanted: list[Parcel]
 
 
+def _sees(path: Path) -> bool:
+    with reaching(path.parent):
+        return path.exists()
+
+
 @ray.remote(max_retries=0)
 def _probe(paths: Sequence[Path], parcels: Sequence[Parcel], virtual: bool) -> Findings:
-    def sees(path: Path) -> bool:
-        with reaching(path.parent):
-            return path.exists()
-
     gpus = [] if virtual else ray_internals.local_gpus()
-    return Findings(gpus, [p for p in paths if not sees(p)], [p for p in parcels if not p.here()])
+    return Findings(gpus, [p for p in paths if not _sees(p)], [p for p in parcels if not p.here()])
 
 
 def living_nodes() -> dict[str, dict[str, Any]]:
@@ -66,6 +67,8 @@ class Stock(NamedTuple):
     """Its GPUs, free or not."""
     refused: dict[str, str]
     """The nodes that cannot take part, and why."""
+    taken: int = 0
+    """The GPUs that other jobs hold."""
 
 
 class Inventory:
@@ -134,11 +137,8 @@ class Inventory:
                 told.append(as_told(replace(node, gpus=gpus), self._config, installed[node.id]))
             except UserError as error:
                 self._refused[node.id] = f"On {node.host}: {error}"
-        return Stock(
-            told,
-            max(installed.values(), default=0),
-            dict(self._refused),
-        )
+        taken = sum(installed[n] - free.get(n, 0) - held.get(n, 0) for n in installed)
+        return Stock(told, max(installed.values(), default=0), dict(self._refused), max(taken, 0))
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
         answers = {
@@ -163,6 +163,8 @@ class Inventory:
             host = living[node_id]["NodeManagerHostname"]
             if node_id in errors:  # unless it raised the error itself, it is asked again
                 if isinstance(errors[node_id], ray.exceptions.RayTaskError):
+                    for path in self._shared:  # a store that is down for us too raises here
+                        _sees(path)
                     self._refused[node_id] = _why_not(host, errors[node_id])
             elif unseen := found[node_id].unseen:
                 self._refused[node_id] = (

@@ -65,8 +65,7 @@ def save(crew: Crew, whole: Whole, draft: Path, patience: float) -> bool:
     watch = Watch(crew, [], patience)
     snapshot = Snapshot(whole, partial(fetch, crew.holders.actors, watch.sees_trouble))
     try:
-        checkpoint.write_boxes(draft, 0, snapshot.boxes())
+        checkpoint.write_alone(draft, snapshot.boxes())
     except (Halted, RayError):
         return False
-    checkpoint.seal(draft, 1)
     return True

@@ -20,8 +20,15 @@ S3_OPTIONS = {
     "AWS_SESSION_TOKEN": "token",
     "AWS_ENDPOINT_URL": "endpoint_url",
 }
-S3_PATIENCE = {"connect_timeout": 5, "retries": {"total_max_attempts": 1}}
-"""s3fs tries five times itself, and `patiently` goes on from there."""
+S3_SETTINGS = {
+    "use_listings_cache": False,
+    "fixed_upload_size": True,  # Cloudflare's R2 refuses uneven parts
+    # For the odd 500, which s3fs does not try again. `patiently` goes on from there.
+    "config_kwargs": {
+        "connect_timeout": 5,
+        "retries": {"mode": "standard", "total_max_attempts": 3},
+    },
+}
 T = TypeVar("T")
 DATA_ENDING = re.compile(
     r".*[.](txt|text|md|rst|jsonl?|ndjson|[ct]sv|parquet|pq|arrow|feather|gz|bz2|xz|zstd?|zip)",
@@ -51,8 +58,20 @@ def place(path: str) -> Path:
 
     # The driver's own keys travel with the path, so that the workers need none of their own.
     given = {option: os.environ[name] for name, option in S3_OPTIONS.items() if os.getenv(name)}
-    options: dict[str, Any] = given | {"use_listings_cache": False, "config_kwargs": S3_PATIENCE}
+    options: dict[str, Any] = given | S3_SETTINGS
     return cast(Path, UPath(path, **options))
+
+
+def matching(store: Any, pattern: str) -> dict[str, Any]:
+    """Names and facts. In S3, fsspec's glob would take a folder that it fails to list as empty."""
+    from fsspec.utils import glob_translate
+
+    if "s3" not in store.protocol:
+        return store.glob(pattern, detail=True)
+    root, _, stem = re.split(r"[*?[]", pattern)[0].rpartition("/")
+    wanted = re.compile(glob_translate(pattern))
+    found = store.find(root, prefix=stem, detail=True)
+    return {name: facts for name, facts in found.items() if wanted.match(name)}
 
 
 def check_bucket(path: str) -> None:

@@ -27,6 +27,8 @@ LOOK_SECONDS = 0.5
 """Between two looks at the cluster during training."""
 SPARE_SECONDS = 60
 """For which a warm worker that no plan wants is kept, before its GPU is left to other jobs."""
+QUEUE_SECONDS = 30
+"""For which a run waits for GPUs that other jobs hold, before it asks for new ones beside them."""
 
 
 class Staffing:
@@ -48,7 +50,7 @@ class Staffing:
         self._refused: set[str] = set()
         self._target: Plan | None = None
         self._changed_at = time.monotonic()
-        self._asked_for, self._looked_at = 0, -LOOK_SECONDS
+        self._needed, self._asked_for, self._looked_at = 0, 0, -LOOK_SECONDS
 
     def next_plan(self, stop: Stop, display: Display, save: Callable[[], None]) -> Plan | None:
         """One whose workers are warm. None if the run is asked to stop first."""
@@ -71,8 +73,9 @@ class Staffing:
                 save()
                 # It holds all the GPUs of a plan or none, so two runs cannot wait for each other.
                 self._crew.dismiss(self._crew.hands)
-            self._ask_for(found.gpus)
-            self._give_up_if_due(found, time.monotonic() - waiting_since)
+            waited = time.monotonic() - waiting_since
+            self._ask_for(found.gpus, self._scout.stock.taken if waited >= QUEUE_SECONDS else 0)
+            self._give_up_if_due(found, waited)
             if str(found) != said:
                 display.say(said := str(found), "Waiting")
             time.sleep(POLL_SECONDS)
@@ -162,10 +165,11 @@ class Staffing:
         except ClusterTooSmall as problem:
             return problem
 
-    def _ask_for(self, least: int) -> None:
+    def _ask_for(self, least: int, taken: int = 0) -> None:
+        """The request is for the whole cluster, so what is `taken` by others comes on top."""
         elastic = self._config.elastic
-        wanted = elastic.max_gpus or max(least, elastic.min_gpus or 1, self._asked_for)
-        if wanted != self._asked_for:
+        self._needed = elastic.max_gpus or max(least, elastic.min_gpus or 1, self._needed)
+        if (wanted := self._needed + taken) != self._asked_for:
             ask_autoscaler(wanted)
             self._asked_for = wanted
 

@@ -33,6 +33,8 @@ MOST_BYTES = 100 * 2**20
 STOP_SECONDS = 120
 FILE_KEYS = ("data.path", "data.eval_path", "model.path", "model.tokenizer", "cluster.catalogue")
 FOLDER_KEYS = ("run.dir", "checkpoint.dir", "checkpoint.load", "data.cache_dir")
+PIP_PATIENCE = {"setup_timeout_seconds": 3600}
+"""Ray's own ten minutes are few for a CUDA build of torch."""
 CLUTTER = shutil.ignore_patterns(".*", "__pycache__")
 
 
@@ -51,7 +53,7 @@ def submit(
         variables |= {
             k: v if isinstance(v, str) else json.dumps(v) for k, v in (wanted.env or {}).items()
         }
-        pip = {"pip": _packages(config)} if wanted.pip else {}
+        pip = {"pip": _packages(config), "config": PIP_PATIENCE} if wanted.pip else {}
         entrypoint = shlex.join(["python", "-m", "orchestrator", *words, f"run.dir={run_dir}"])
         server.submit(
             name, f"exec {entrypoint}", {"working_dir": folder, "env_vars": variables, **pip}

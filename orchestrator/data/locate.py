@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 from fsspec.core import url_to_fs
 from fsspec.implementations.zip import ZipFileSystem
 
-from orchestrator.config.places import check_bucket, is_hub_id, place
+from orchestrator.config.places import check_bucket, is_hub_id, matching, place
 from strategies import UserError
 
 Kind = Literal["text", "rows", "csv", "tsv", "parquet", "arrow"]
@@ -127,7 +127,7 @@ def _source(path: str, held_out: bool) -> Source:
     except FileNotFoundError as error:
         if _is_web(path) or not glob.has_magic(inner):
             raise UserError(_missing(path, error.__cause__)) from None
-        found = store.glob(inner, detail=True)
+        found = matching(store, inner)
         files = [DataFile(prefix + name, store, _followed(store, found[name])) for name in found]
         files = [replace(file, is_named=False) for file in files if file.facts["type"] == "file"]
         if not files:

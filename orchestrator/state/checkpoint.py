@@ -12,6 +12,7 @@ import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,6 +27,8 @@ from orchestrator.state.shelf import make_folder
 from strategies import UserError
 
 PART_BYTES = 64 * 2**20
+FILE_BYTES = 64 * 2**30
+"""Well within the 10,000 parts of 50 MiB that s3fs can make one object of."""
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
@@ -42,6 +45,20 @@ def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
             file.write(encoded.getbuffer())
         _to_disk(file)
     _data_file(folder, rank).with_suffix(".json").write_text(json.dumps(entries) + "\n")
+
+
+def write_alone(folder: Path, boxes: Iterable[Box]) -> None:
+    """A whole state from one process, sealed."""
+    written = files = 0
+
+    def number_of_file(box: Box) -> int:
+        nonlocal written
+        return (written := written + box.data.nbytes) // FILE_BYTES
+
+    for _, some in groupby(boxes, number_of_file):
+        write_boxes(folder, files, some)
+        files += 1
+    seal(folder, files)
 
 
 def seal(folder: Path, ranks: int) -> None:

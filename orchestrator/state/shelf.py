@@ -1,5 +1,6 @@
 """A run's folder of checkpoints. One counts only once it is whole."""
 
+import glob
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from orchestrator.config.places import is_url, patiently, place, reaching
+from orchestrator.config.places import is_url, matching, patiently, place, reaching
 from orchestrator.state.manifest import (
     MANIFEST,
     METADATA,
@@ -45,6 +46,9 @@ class Shelf:
 
     def patiently(self, work: Callable[[], T], sleep: Callable[[float], Any] = time.sleep) -> T:
         return work()
+
+    def _files(self, pattern: str) -> Iterator[Path]:
+        return self.folder.glob(pattern)
 
     def whole(self) -> list[Path]:
         return _by_step(self.folder.glob("step-*"))
@@ -97,7 +101,7 @@ class Shelf:
 
     def foundations(self) -> tuple[Path, ...]:
         """What a LoRA run has loaded. Its own checkpoints do not have that."""
-        return tuple(sorted((m.parent for m in self.folder.glob(f"loaded-*/{MANIFEST}")), key=str))
+        return tuple(sorted((m.parent for m in self._files(f"loaded-*/{MANIFEST}")), key=str))
 
     def found_on(self, checkpoints: tuple[Path, ...]) -> tuple[Path, ...]:
         """Makes copies of them, as their own run may remove them."""
@@ -145,11 +149,18 @@ class StoreShelf(Shelf):
     def patiently(self, work: Callable[[], T], sleep: Callable[[float], Any] = time.sleep) -> T:
         return patiently(work, self.patience, sleep)
 
+    def _files(self, pattern: str) -> Iterator[Path]:
+        folder: Any = self.folder
+        root = folder.path.rstrip("/") + "/"
+        names = matching(folder.fs, glob.escape(root) + pattern)
+        return (folder / name.removeprefix(root) for name in names)
+
     def whole(self) -> list[Path]:
-        return _by_step(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
+        return _by_step(manifest.parent for manifest in self._files(f"step-*/{MANIFEST}"))
 
     def set_aside(self, checkpoint: Path) -> Path:
-        (checkpoint / MANIFEST).rename(checkpoint / f"{SET_ASIDE}.json")
+        (checkpoint / f"{SET_ASIDE}.json").write_bytes((checkpoint / MANIFEST).read_bytes())
+        _withdraw(checkpoint)
         return checkpoint
 
     def draft(self, step: int, attempt: str) -> Path:
@@ -163,7 +174,7 @@ class StoreShelf(Shelf):
         )
         for old in self.whole()[: -self.keep]:
             with suppress(PermissionError):
-                (old / MANIFEST).unlink()
+                _withdraw(old)
                 _remove(old)
         return checkpoint
 
@@ -171,9 +182,10 @@ class StoreShelf(Shelf):
         _remove(draft)
 
     def discard_drafts(self, attempt: str = "*") -> None:
-        whole = self.whole()
-        for draft in list(self.folder.glob(f"step-*/{self.run_id}-{attempt}")):
-            if draft.parent not in whole and not (draft.parent / f"{SET_ASIDE}.json").exists():
+        drafts = {file.parent for file in self._files(f"step-*/{self.run_id}-{attempt}/*")}
+        named = {manifest.parent for manifest in self._files("step-*/*.json")}  # or set aside
+        for draft in drafts:
+            if draft.parent not in named:
                 self.discard(draft)
 
 
@@ -219,6 +231,11 @@ def _by_step(folders: Iterator[Path]) -> list[Path]:
     return sorted(named, key=step_of)
 
 
+def _withdraw(checkpoint: Any) -> None:
+    """Unlike `unlink`, this raises if the store refuses."""
+    checkpoint.fs.rm_file((checkpoint / MANIFEST).path)
+
+
 def _remove(folder: Any) -> None:
     with suppress(FileNotFoundError, PermissionError):
-        folder.fs.rm(folder.path, recursive=True)
+        folder.fs.rm(glob.escape(folder.path), recursive=True)

@@ -1,13 +1,17 @@
 """Runs that live in S3, with moto as the store."""
 
+import errno
 import logging
 import shutil
 import signal
+from contextlib import suppress
+from itertools import count
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from moto.server import ThreadedMotoServer
+from s3fs import S3FileSystem
 from transformers import AutoModelForCausalLM
 
 from orchestrator.cli.main import main
@@ -15,7 +19,7 @@ from orchestrator.config.places import place, scratch
 from orchestrator.record import mirror
 from orchestrator.record.mirror import Mirror
 from orchestrator.state.boxes import Box
-from orchestrator.state.checkpoint import Checkpoint, seal, write_boxes
+from orchestrator.state.checkpoint import Checkpoint, write_alone, write_boxes
 from orchestrator.state.manifest import Damaged, Progress
 from orchestrator.state.shelf import Shelf
 from strategies import UserError
@@ -100,21 +104,44 @@ def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_p
     )
 
 
-def test_a_checkpoint_is_set_aside_with_its_files_and_its_step_can_be_saved_again(store):
-    def save(step, attempt):
-        write_boxes(draft := shelf.draft(step, attempt), 0, [Box.whole("x", torch.ones(2))])
-        seal(draft, 1)
-        return shelf.publish(draft, Progress(step=step))
+def save(shelf, step, attempt="a"):
+    write_alone(draft := shelf.draft(step, attempt), [Box.whole("x", torch.ones(2))])
+    return shelf.publish(draft, Progress(step=step))
 
+
+def test_a_checkpoint_is_set_aside_with_its_files_and_its_step_can_be_saved_again(store):
     shelf = Shelf.at("s3://bucket/shelf", "run", keep=2)
-    first, second = save(1, "a"), save(2, "a")
+    first, second = save(shelf, 1), save(shelf, 2)
     next(second.glob("run-a/*.distcp")).write_bytes(b"")
     with pytest.raises(Damaged, match="cut short"):
         Checkpoint(second).fill(Box.whole("x", torch.empty(2)))
     shelf.set_aside(second)
     shelf.discard_drafts()
     assert shelf.whole() == [first] and list(second.glob("run-a/*.distcp"))
-    assert Checkpoint(save(2, "b")).progress.step == 2 and shelf.newest() == second
+    assert Checkpoint(save(shelf, 2, "b")).progress.step == 2 and shelf.newest() == second
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_listing_that_fails_is_never_taken_for_an_empty_one(store, monkeypatch, failing):
+    shelf = Shelf.at(f"s3://bucket/listed[{failing}]", "run", keep=2)
+    whole = [save(shelf, 1), save(shelf, 2)]
+    write_boxes(draft := shelf.draft(3, "a"), 0, [])
+    calls, real = count(), S3FileSystem._call_s3
+
+    async def call(self, method, *args, **kwargs):
+        if method == "list_objects_v2" and next(calls) == failing:
+            raise OSError(errno.EREMOTEIO, "We encountered an internal error.")
+        return await real(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", call)
+    with suppress(OSError):
+        assert shelf.whole() == whole
+        shelf.discard_drafts()
+    monkeypatch.setattr(S3FileSystem, "_call_s3", real)
+    shelf.discard_drafts()
+    assert not draft.exists()
+    for checkpoint in whole:
+        Checkpoint(checkpoint).fill(Box.whole("x", torch.empty(2)))
 
 
 @pytest.mark.parametrize("key", ["run.dir", "checkpoint.dir", "data.path"])

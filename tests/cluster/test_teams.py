@@ -18,6 +18,7 @@ from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
 from orchestrator.cluster.tokenising import on_the_cluster
+from orchestrator.config.places import place
 from orchestrator.data import formats
 from orchestrator.data.sequences import Sequences
 from tests.support.data import texts_of
@@ -75,6 +76,14 @@ def test_a_folder_that_a_node_does_not_see_is_found_at_the_start(crew, tmp_path)
     inventory = Inventory(load_config(), [tmp_path / "checkpoints/marker"], list)
     with pytest.raises(UserError, match=r"does not see .*checkpoint\.dir"):
         inventory.take(crew.count())
+
+
+def test_a_node_is_not_refused_for_a_store_that_is_down_for_all(crew):
+    inventory = Inventory(load_config(), shared := [place("s3://bucket/run/marker")], list)
+    with pytest.raises(UserError, match=r"^Cannot use s3://bucket/run"):
+        inventory.look(crew.count())
+    shared.clear()
+    assert len(inventory.look(crew.count()).nodes) == 2
 
 
 def test_a_folder_that_only_the_driver_sees_is_sent_to_the_nodes(crew, tmp_path, monkeypatch):
