@@ -34,6 +34,7 @@ from strategies.tuning import Tuning
 
 TOLERANCE = 1e-3
 """Of a gradient's error over its norm. Rounding gives about 1e-6, and a mistake about 1."""
+ROUNDING = 1e-5
 MOST_PARAMETERS = 60_000_000
 LENGTHS = (9, 7)
 LAYOUTS: dict[Feature, dict[str, Any]] = {
@@ -143,9 +144,24 @@ class Reference:
         if not math.isfinite(self.loss):
             raise ValueError("the loss is not finite")
 
+    @torch.no_grad()
+    def looks_ahead(self) -> bool:
+        ids, kept = self.documents[0], len(self.documents[0]) // 2
+        first, second = (
+            self.model(input_ids=row[None], use_cache=False).logits[0, :kept]
+            for row in (ids, torch.cat([ids[:kept], ids[kept:] - 1]))
+        )
+        return bool((first - second).norm() > ROUNDING * first.norm())
+
     def compare(self, feature: Feature) -> None:
         """Raises where the split copy differs."""
         layers = find_layers(self.model)[1]
+        if feature == "training" and self.looks_ahead():
+            remedy = ". Set is_decoder to true in its config.json"
+            raise UserError(
+                "its logits depend on later tokens, which are its targets"
+                + remedy * (getattr(self.config, "is_decoder", None) is False)
+            )
         if feature == "ep" and not find_experts(self.model):
             raise UserError("it has no experts in the usual form")
         count = len(layers)

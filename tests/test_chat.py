@@ -4,9 +4,10 @@ import json
 from itertools import groupby
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from orchestrator.data import cache
+from orchestrator.data.chat import Template
 from orchestrator.data.tokenizer import ByteTokenizer, load_tokenizer
 from strategies import UserError
 from tests.test_files import SAVED
@@ -68,6 +69,11 @@ def test_only_the_assistants_turns_and_their_end_are_targets(taught, read, templ
 
 def test_a_template_without_an_end_token_is_given_one(taught):
     assert taught([{"messages": turns("s", "q", "a", "r", "b")}], "endless")[1] == ["a", "b</s>"]
+
+
+def test_a_tokenizer_without_offsets_is_named():
+    with pytest.raises(UserError, match="ByT5Tokenizer does not say where each token stands"):
+        Template(ByT5Tokenizer())
 
 
 def test_a_model_without_a_template(taught):

@@ -11,6 +11,7 @@ from orchestrator.config.words import counted
 from orchestrator.data import cache, corpus
 from orchestrator.data.cache import Recipe
 from orchestrator.data.sequences import Sequences
+from orchestrator.data.tokenizer import ByteTokenizer
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from strategies import UserError
@@ -87,7 +88,7 @@ def _describe(recipe: Recipe, tokens: Tokens, display: Display) -> None:
     files, counts = list(corpus.files_of(recipe.sources)), about["counts"]
     names = ", ".join(Path(file.name.partition("?")[0]).name for file in files[:3])
     names += f" and {counted(len(files) - 3, 'more file')}" if files[3:] else ""
-    unit = "tokens (bytes)" if recipe.tokenizer.identity == "bytes" else "tokens"
+    unit = "tokens (bytes)" if isinstance(recipe.tokenizer, ByteTokenizer) else "tokens"
     full = sequences.tokens / (len(sequences) * int(data.seq_len))
     lines = [
         f"{names or 'the documentation of Python'}: {sequences.tokens:,} {unit} in "
@@ -106,6 +107,8 @@ def _describe(recipe: Recipe, tokens: Tokens, display: Display) -> None:
         lines.append(f"The chat template leaves out the tools or the last reasoning of {rows}")
     if counts["conversations"] and not recipe.tokenizer.own_template:
         lines.append("The tokenizer has no chat template, so it is given a plain one")
+    if recipe.tokenizer.warning:
+        lines.append(recipe.tokenizer.warning)
     if tokens.held_out:
         held_out = Sequences(tokens.held_out, held_out=True)
         lines.append(

@@ -28,6 +28,12 @@ MARK = re.compile("\ufdd0([0-9]+)\ufdd1")
 class Template:
     def __init__(self, tokenizer: Any, stops: Iterable[int] = ()) -> None:
         """`stops` are the tokens at which the model's generation config ends a reply."""
+        if not getattr(tokenizer, "is_fast", False):
+            raise UserError(
+                f"{type(tokenizer).__name__} does not say where each token stands, so the answers "
+                "cannot be found. Set model.tokenizer to one with a tokenizer.json, or give rows "
+                "of input_ids and labels."
+            )
         self._tokenizer = tokenizer
         self._opener_after_user: str | None = None
         turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]

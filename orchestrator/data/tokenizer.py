@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from orchestrator.data.chat import PLAIN, Template
 from orchestrator.data.rows import Piece
@@ -23,6 +23,7 @@ class Tokenizer(ABC):
     """As `transformers` has it."""
     own_template: Any = None
     stops: Sequence[int] = ()
+    warning = ""
 
     @abstractmethod
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
@@ -80,6 +81,30 @@ class ByteTokenizer(Tokenizer):
         )
 
 
+class NoTokenizer(Tokenizer):
+    """For trained weights that came without theirs. They can take rows of ids."""
+
+    identity = ByteTokenizer.identity  # such rows are the same under both
+
+    def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        if pieces:
+            self._refuse()
+        return []
+
+    @property
+    def template(self) -> Template:
+        self._refuse()
+
+    def save(self, folder: Path, *, for_chat: bool = False) -> None:
+        return
+
+    def _refuse(self) -> NoReturn:
+        raise UserError(
+            "The model's folder has weights and no tokenizer, so text cannot become the ids that "
+            "they were trained on. Set model.tokenizer, or give rows of input_ids."
+        )
+
+
 class ModelTokenizer(Tokenizer):
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         from transformers import AutoTokenizer
@@ -96,6 +121,11 @@ class ModelTokenizer(Tokenizer):
         self.identity = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
         self.own_template = self.library.chat_template
         self.stops = [stops] if type(stops) is int else stops or []
+        if getattr(self.library, "fix_mistral_regex", None) is False:
+            self.warning = (
+                "transformers suspects this Mistral tokenizer of splitting text wrongly. To mend "
+                'that, put "fix_mistral_regex": true in its tokenizer_config.json'
+            )
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
         texts = [piece.text for piece in pieces if piece.opens]

@@ -11,6 +11,7 @@ from orchestrator.config.schema import LoraConfig
 from orchestrator.state.boxes import MODEL, Box, Source
 from orchestrator.state.export import save_tensors
 from strategies import UserError
+from strategies.expert import find_experts
 from strategies.linear import PROJECTIONS
 from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
@@ -23,7 +24,7 @@ def find_adapters(wanted: LoraConfig, config: Any) -> Lora | None:
         return None
     model = skeleton(config)
     path, layers = find_layers(model)
-    known = [n for n, m in layers.named_modules(prefix=path) if isinstance(m, PROJECTIONS)]
+    known = [n for n, m in layers.named_modules(prefix=path) if _takes_one(model, n, m)]
     names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in known)) or "none"
     # A lone name is a name here. To peft, any lone string is a pattern.
     targets = [wanted.targets] if str(wanted.targets).isidentifier() else wanted.targets
@@ -74,11 +75,24 @@ def save_adapter(
         ).save_pretrained(str(folder))
 
 
+def _takes_one(model: Any, name: str, module: Any) -> bool:
+    """A router may be a linear layer that returns its choices. Mamba's kernels skip some calls."""
+    if not isinstance(module, PROJECTIONS) or type(module).__name__.endswith("Router"):
+        return False
+    refuse_for_mamba = _peft().tuners.tuners_utils._check_lora_target_modules_mamba
+    try:
+        refuse_for_mamba(_peft().LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
 def _briefly(model: Any, targets: Sequence[str], in_files: list[str]) -> list[str]:
-    """By their last names, which servers expect, unless other modules have those too."""
+    """By their last names, which servers expect, unless `peft` would take those for more."""
     endings = {name.rpartition(".")[2] for name in targets}
     alike = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings]
-    return sorted(endings if len(alike) == len(targets) else set(in_files))
+    may_mean_experts = find_experts(model) and endings & {"gate_proj", "up_proj", "down_proj"}
+    return sorted(set(in_files) if may_mean_experts or len(alike) > len(targets) else endings)
 
 
 def _peft() -> Any:

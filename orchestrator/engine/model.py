@@ -12,10 +12,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, logging
 
 from orchestrator.config.schema import ModelConfig
 from orchestrator.config.values import nearest
-from orchestrator.data.tokenizer import ByteTokenizer, Tokenizer, has_tokenizer, load_tokenizer
+from orchestrator.data.tokenizer import (
+    ByteTokenizer,
+    NoTokenizer,
+    Tokenizer,
+    has_tokenizer,
+    load_tokenizer,
+)
 from orchestrator.engine.own import own_config
 from orchestrator.engine.remote_code import remote_config
-from orchestrator.state.pretrained import Pretrained, has_weights
+from orchestrator.state.pretrained import SINGLE_FILE, Pretrained, has_weights, weight_files
 from strategies import UserError
 from strategies.check import Support
 
@@ -47,20 +53,22 @@ def find_config(wanted: ModelConfig) -> Any:
 
 def find_model(wanted: ModelConfig, commit: str | None = None, *, weights: bool = True) -> Model:
     """`commit` is the one that the run began with. Without `weights` they are not looked for."""
-    files = [*SMALL_FILES, *["model*.safetensors"] * weights]
+    files = [*SMALL_FILES, *[SINGLE_FILE] * weights]
     folder = _model_folder(wanted, files, commit or wanted.revision)
     config = _read_config(wanted, folder)
     from_hub = bool(folder and folder != Path(wanted.path or ""))
     pretrained = bool(weights and folder and has_weights(folder))
     if folder and pretrained:
+        if from_hub:  # the shards, by the names that the index gives them
+            _model_folder(wanted, sorted(weight_files(folder)), folder.name)
         Pretrained(config, folder).check()
     elif weights and folder and (from_hub or _has_other_weights(folder)):
         raise UserError(
             f"{wanted.path} has no model.safetensors, and weights are read in no other format: "
             "a pickle can run code. Convert them with save_pretrained."
         )
-    tokenizer = _find_tokenizer(wanted, folder)
     text = config.get_text_config()
+    tokenizer = _find_tokenizer(wanted, folder, text)
     if isinstance(tokenizer, ByteTokenizer) and text.vocab_size >= tokenizer.SIZE:
         config.bos_token_id, config.eos_token_id = tokenizer.BOS, tokenizer.EOS
     elif wanted.tokenizer and not pretrained:
@@ -72,12 +80,15 @@ def find_model(wanted: ModelConfig, commit: str | None = None, *, weights: bool 
     return Model(config, folder, pretrained, tokenizer, Support(config), commit)
 
 
-def _find_tokenizer(wanted: ModelConfig, folder: Path | None) -> Tokenizer:
+def _find_tokenizer(wanted: ModelConfig, folder: Path | None, text: Any) -> Tokenizer:
     if wanted.tokenizer:
         files = [*SMALL_FILES, *["*.py"] * wanted.trust_remote_code]
         folder = _fetch("model.tokenizer", wanted.tokenizer, files, None)
         if not has_tokenizer(folder):
             raise UserError(f"{wanted.tokenizer} has no tokenizer.json. Check model.tokenizer.")
+    lacks_its_own = folder and has_weights(folder) and not has_tokenizer(folder)
+    if lacks_its_own and text.vocab_size > ByteTokenizer.SIZE:  # it was not trained on our bytes
+        return NoTokenizer()
     return load_tokenizer(folder, trust_remote_code=wanted.trust_remote_code)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -26,8 +27,14 @@ def export(
 ) -> None:
     model = skeleton(config)
     once = dict(model.named_parameters()) | dict(model.named_buffers())  # without tied twins
+    in_fp32 = model._get_dtype_plan(dtype) if isinstance(model, PreTrainedModel) else {}
+
+    def is_rounded(name: str) -> bool:
+        is_kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in in_fp32)
+        return isinstance(once[name], torch.nn.Parameter) and not is_kept
+
     tensors = {
-        name: tensor.to("meta", dtype if isinstance(once[name], torch.nn.Parameter) else None)
+        name: tensor.to("meta", dtype if is_rounded(name) else None)
         for name, tensor in model.state_dict().items()
         if name in once
     }
@@ -48,7 +55,9 @@ def export(
         (folder / INDEX).write_text(json.dumps(index, indent=2))
     inner = model.get_decoder() if hasattr(model, "as_in_files") else model
     if isinstance(inner, PreTrainedModel):
-        _save_config(config if inner is model else inner.config, inner, dtype, folder)
+        # Of some multimodal configs, `transformers` builds the text part alone.
+        own = config if type(inner.config) is type(config) else config.get_text_config()
+        _save_config(own if inner is model else inner.config, inner, dtype, folder)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

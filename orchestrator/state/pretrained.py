@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from strategies.skeleton import skeleton
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ROWS = 4096
+"""Of a matrix that are compared at a time."""
 
 
 def has_weights(folder: Path) -> bool:
@@ -34,6 +38,7 @@ class Pretrained:
         self._model, self._folder = skeleton(config), folder
         self._files = _locate_tensors(folder)
         self._renamed: dict[str, str] = {}
+        self._twins: dict[str, str] = {}
         self._converters: dict[str, tuple[str, Any]] = {}
         self._converted: dict[str, Tensor] = {}
         self._map_names()
@@ -55,7 +60,9 @@ class Pretrained:
                 name, pattern = rename(key, [], [])
             if name in state and pattern is None:
                 self._renamed[name] = key
-                self._renamed.setdefault(first_name[id(state[name])], key)  # tied: either name
+                if (first := first_name[id(state[name])]) != name:  # tied: either name will do
+                    self._renamed.setdefault(first, key)
+                    self._twins[name] = first
             elif name in state:
                 if name not in self._converters:
                     rule = next(rule for rule in converters if pattern in rule.source_patterns)
@@ -67,7 +74,7 @@ class Pretrained:
                 self._converters[name][1].add_tensor(name, key, pattern, partial(self._read, key))
 
     def check(self) -> None:
-        """Refuses files that lack a parameter of the model, or hold it in another shape."""
+        """Refuses files that lack a parameter, hold it in another shape, or hold two of it."""
         for name, parameter in self._model.named_parameters():
             if name in self._renamed:
                 with safe_open(self._files[self._renamed[name]], "pt") as file:
@@ -83,6 +90,18 @@ class Pretrained:
                     f"The weights in {self._folder} lack {name}. "
                     f"Point model.path at a whole {type(self._model).__name__}."
                 )
+        for name, twin in self._twins.items():
+            if not self._are_equal(self._renamed[name], self._renamed[twin]):
+                raise UserError(
+                    f"{self._folder}: config.json ties {name} to {twin}, but the weights have two "
+                    "different tensors. Set tie_word_embeddings to false there."
+                )
+
+    def _are_equal(self, key: str, other: str) -> bool:
+        with safe_open(self._files[key], "pt") as file:
+            rows = file.get_slice(key).get_shape()[0]
+        blocks = ((slice(row, min(row + ROWS, rows)),) for row in range(0, rows, ROWS))
+        return key == other or all(self._read(key, b).equal(self._read(other, b)) for b in blocks)
 
     def fill(self, box: Box) -> None:
         name = box.name.removeprefix(MODEL)
@@ -107,17 +126,26 @@ class Pretrained:
         return self._converted[name]
 
 
+def weight_files(folder: Path) -> set[str]:
+    if (folder / SINGLE_FILE).exists():
+        return {SINGLE_FILE}
+    with _reading(folder):
+        return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+
+
 def _locate_tensors(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for name in weight_files(folder):
+        with _reading(folder), safe_open(folder / name, "pt") as file:
+            files |= dict.fromkeys(file.keys(), folder / name)
+    return files
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        names = {SINGLE_FILE}
-        if not (folder / SINGLE_FILE).exists():
-            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        files: dict[str, Path] = {}
-        for name in names:
-            with safe_open(folder / name, "pt") as file:
-                files |= dict.fromkeys(file.keys(), folder / name)
+        yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(
             f"Cannot read the weights in {folder}: {error}. Fetch them again."
         ) from None
-    return files

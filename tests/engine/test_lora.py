@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from orchestrator.engine.adapters import save_adapter
+from orchestrator.config.schema import LoraConfig
+from orchestrator.engine.adapters import find_adapters, save_adapter
 from orchestrator.engine.results import write_adapter
 from orchestrator.engine.trainer import Trainer
 from orchestrator.state.checkpoint import Checkpoint
+from orchestrator.state.start import Start
 from strategies import UserError
 from tests.engine.test_memory import peaks
 from tests.support.ranks import on_ranks
@@ -20,6 +22,7 @@ from tests.support.runs import Run, layout, random_rows, save_model
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 LORA = {"lora.rank": 3, "lora.alpha": 24}
 
 
@@ -58,6 +61,26 @@ def test_it_gives_the_curve_the_adapter_and_the_merged_model(tmp_path, family, f
     assert_same_weights(with_adapter(model, adapter).state_dict(), trained.state_dict())
     assert_same_weights(run.weights(), trained.merge_and_unload().state_dict())
     assert all(".lora_" in name for name in Checkpoint(checkpoint).shapes())
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize(
+    ("family", "sizes", "targets"),
+    [
+        ("phimoe", {"num_local_experts": 4}, "all-linear"),  # its router is a linear layer
+        ("mamba", {}, "all-linear"),
+        ("qwen2_moe", SHARED_EXPERT, "all-linear"),
+        ("qwen2_moe", SHARED_EXPERT, ["q_proj", "up_proj"]),
+    ],
+)
+def test_peft_loads_just_the_adapters_of_odd_families(tmp_path, family, sizes, targets):
+    model = save_model(tmp_path / "base", family, **sizes)
+    config = AutoConfig.from_pretrained(model)
+    lora = find_adapters(LoraConfig(rank=2, targets=targets), config)
+    save_adapter(lora, config, Start(config, model, 0, (), lora).open(), tmp_path, None, None)
+    loaded = with_adapter(model, tmp_path)
+    assert sum(p.requires_grad for p in loaded.parameters()) == 2 * len(lora.targets)
+    assert loaded(torch.tensor([[1, 2]])).logits.isfinite().all()
 
 
 def _held(grid, job):

@@ -163,6 +163,64 @@ def _without_a_tensor(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+def _with_another_head(folder, change=1e-3):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1, -1] += change
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_a_tied_weight_may_be_saved_twice(tmp_path):
+    _with_another_head(save_model(tmp_path), change=0)
+    assert find_model(ModelConfig(path=str(tmp_path))).pretrained
+
+
+def test_trained_weights_without_their_tokenizer_take_ids_alone(tmp_path):
+    model = save_model(tmp_path / "m", vocab_size=300)
+    for rows in ([{"text": "a"}], [{"prompt": "a", "completion": "b"}]):
+        with pytest.raises(UserError, match=r"no tokenizer.*Set model\.tokenizer"):
+            Run.create(tmp_path / "text", model, rows)
+    run = Run.create(tmp_path / "ids", model, random_rows([3]))
+    run.train(layout(), until=1)
+    (folder := tmp_path / "export").mkdir()
+    write_model(run.model, run.job.start, run.job.shelf.newest(), "fp32", folder, for_chat=False)
+    assert AutoConfig.from_pretrained(folder).eos_token_id == 2 and not list(folder.glob("token*"))
+
+
+def test_an_export_keeps_in_fp32_what_transformers_does(tmp_path):
+    sizes = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
+    original = save_model(tmp_path / "original", "ernie4_5_moe", **sizes)
+    config = AutoConfig.from_pretrained(original)
+    export(config, Pretrained(config, original), torch.bfloat16, tmp_path)
+    ours, theirs = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+        for folder in (tmp_path, original)
+    )
+    assert {tensor.dtype for tensor in theirs.values()} == {torch.float32, torch.bfloat16}
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_an_export_of_a_text_part_has_that_parts_config(tmp_path):
+    sizes = {"num_local_experts": 2, "intermediate_size_mlp": 8, "head_dim": 8}
+    original = save_model(tmp_path / "original", "llama4_text", **sizes)
+    config = AutoConfig.for_model("llama4", text_config=AutoConfig.from_pretrained(original))
+    export(config, Pretrained(config, original), torch.float32, tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "llama4_text"
+    models = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (tmp_path, original))
+    torch.testing.assert_close(*models, atol=0, rtol=0)
+
+
+def test_one_process_writes_a_large_state_in_several_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 30)
+    shelf, tensors = Shelf.at(str(tmp_path)), {name: torch.randn(4) for name in "abcde"}
+    checkpoint.write_alone(draft := shelf.draft(1, ""), (Box.whole(*i) for i in tensors.items()))
+    saved = shelf.publish(draft, Progress(step=1))
+    assert len(list(saved.glob("*.distcp"))) == 3
+    for name, tensor in tensors.items():
+        Checkpoint(saved).fill(Box.whole(name, read := torch.empty(4)))
+        assert torch.equal(read, tensor)
+
+
 def _with_config(**changes):
     def change(folder):
         file = folder / "config.json"
@@ -176,6 +234,7 @@ def _with_config(**changes):
     [
         (_without_a_tensor, "lack model.norm.weight"),
         (_with_config(intermediate_size=48), r"shape \(48, 32\), but the weights have \(44, 32\)"),
+        (_with_another_head, "two different tensors. Set tie_word_embeddings to false"),
         (_with_config(model_type="unheard_of"), "Cannot read the config"),
         (lambda f: os.truncate(f / "model.safetensors", 100), "Cannot read the weights"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "a pickle can run"),

@@ -104,6 +104,14 @@ def test_layers_that_are_skipped_at_random_are_refused(tmp_path):
         workload(run.job, run.model)
 
 
+def test_a_model_that_sees_its_targets_is_refused():
+    encoder, decoder = (
+        Support(AutoConfig.for_model("bert", num_hidden_layers=2, is_decoder=is_decoder))
+        for is_decoder in (False, True)
+    )
+    assert "later tokens" in encoder.refusal("training") and not decoder.refusal("training")
+
+
 def test_a_model_whose_layers_outgrow_the_host_is_built_without_memory():
     config = AutoConfig.for_model("mixtral", num_hidden_layers=1, num_local_experts=100_000)
     assert sum(p.numel() for p in skeleton(config).parameters()) > 10**13
