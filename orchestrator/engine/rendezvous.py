@@ -57,6 +57,10 @@ class Meeting:
             dist.init_process_group("nccl", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
             return self._unless_halted(Grid.form(layout, device))
 
+        # gloo's socket thread spins if it pushes the sender off its core. Under this policy, which
+        # gloo's threads inherit, none that wakes does that. Small messages go five times as fast.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._store = store = _HaltableStore(store, self._halted)
         before = {inode for inode, _ in _open_sockets()}
         dist.init_process_group("gloo", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
