@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= +strategy=dp_pp_tp_zero1
+# Modules are compiled when they are first imported, once for all the processes that follow.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup run test lint bench
 
@@ -9,14 +11,13 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-compile --editable '.[dev]'
-	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib  # pip would use one core
 	touch $@
 
 run: setup
 	$(BIN)/python -m orchestrator $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 5
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 5
 
 lint: setup
 	$(BIN)/ruff check .

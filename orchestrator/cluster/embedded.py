@@ -41,6 +41,9 @@ class EmbeddedCluster:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         }
         for_nodes = {
+            # Ray's spare processes have no runtime environment, so none of ours could take one.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.getenv("PATH", "")]),

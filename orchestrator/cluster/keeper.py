@@ -46,7 +46,6 @@ class Keeper:
     def add_node(self, gpus: int, devices: list[str]) -> str:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})
-        # Ray starts a spare process for each CPU, which a worker then takes.
         sizes = {"num_cpus": max(gpus, 1), "num_gpus": gpus, "object_store_memory": _store_bytes()}
         node = self._cluster.add_node(**sizes, **NODE)
         self._nodes[node.node_id] = node

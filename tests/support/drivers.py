@@ -20,7 +20,7 @@ from tests.support.runs import SETTINGS, Run, layout, random_rows
 PATIENCE = 300
 
 
-def wait_until(condition, what, seconds=PATIENCE, pause=0.05):
+def wait_until(condition, what, seconds=PATIENCE, pause=0.15):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

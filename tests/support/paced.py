@@ -20,5 +20,5 @@ def loss(logits, labels):
     with suppress(FileNotFoundError):
         stall_order(os.getpid()).unlink()
         dist.recv(torch.empty(1), tag=1)
-    time.sleep(0.04 * len(labels))
+    time.sleep(0.1 * len(labels))
     return F.cross_entropy(logits.mT, labels, reduction="sum"), (labels != -100).sum()

@@ -115,7 +115,8 @@ class Run:
     def train(self, layout, until=None, before=None, cpu=False):
         """Goes on from the newest checkpoint. Each rank first calls `before(grid)`."""
         start = self.job.shelf.newest()
-        reports = on_ranks(layout, _train, self.job, start, until, before, cpu=cpu)[0]
+        work = _train, self.job, start, until, before
+        reports = on_ranks(layout, *work, cpu=cpu, shared=not before)[0]
         for saved in (report for report in reports if isinstance(report, Saved)):
             self.job.shelf.publish(saved.draft, saved.progress)
         return [report.metrics for report in reports if isinstance(report, Stepped)]
