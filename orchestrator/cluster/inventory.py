@@ -141,12 +141,15 @@ class Inventory:
         return Stock(told, max(installed.values(), default=0), dict(self._refused), max(taken, 0))
 
     def _probe_new(self, node_ids: list[str], living: dict[str, dict[str, Any]]) -> None:
+        new = [n for n in node_ids if n not in self._probed and n not in self._refused]
+        if not new:
+            return
+        self._raise_in_an_outage()
         answers = {
             node_id: _probe.options(**on_node(node_id)).remote(
                 self._shared, self._parcels, self._config.device == "cpu"
             )
-            for node_id in node_ids
-            if node_id not in self._probed and node_id not in self._refused
+            for node_id in new
         }
         ray.wait(list(answers.values()), num_returns=len(answers), timeout=PROBE_SECONDS)
         found: dict[str, Findings] = {}
@@ -163,8 +166,7 @@ class Inventory:
             host = living[node_id]["NodeManagerHostname"]
             if node_id in errors:  # unless it raised the error itself, it is asked again
                 if isinstance(errors[node_id], ray.exceptions.RayTaskError):
-                    for path in self._shared:  # a store that is down for us too raises here
-                        _sees(path)
+                    self._raise_in_an_outage()
                     self._refused[node_id] = _why_not(host, errors[node_id])
             elif unseen := found[node_id].unseen:
                 self._refused[node_id] = (
@@ -173,6 +175,11 @@ class Inventory:
                 )
             else:
                 self._probed[node_id] = found[node_id].gpus
+
+    def _raise_in_an_outage(self) -> None:
+        """A node is to blame only if the driver reaches the store, before and after."""
+        for path in self._shared:
+            _sees(path)
 
 
 def _why_not(host: str, error: Any) -> str:

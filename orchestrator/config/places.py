@@ -70,7 +70,11 @@ def matching(store: Any, pattern: str) -> dict[str, Any]:
         return store.glob(pattern, detail=True)
     root, _, stem = re.split(r"[*?[]", pattern)[0].rpartition("/")
     wanted = re.compile(glob_translate(pattern))
-    found = store.find(root, prefix=stem, detail=True)
+    if re.search(r"/|\*\*", pattern.removeprefix(f"{root}/")):
+        found = store.find(root, prefix=stem, detail=True)
+    else:  # one level, however much is below it
+        listing = store.ls(root, detail=True) if store.exists(root) else []
+        found = {facts["name"]: facts for facts in listing}
     return {name: facts for name, facts in found.items() if wanted.match(name)}
 
 

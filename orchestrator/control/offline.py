@@ -28,10 +28,10 @@ def prepare(config: Config, display: Display) -> Path:
     from orchestrator.control.prepare import sequence_length
     from orchestrator.engine.model import find_model
 
-    model = find_model(config.model, weights=False)
-    config = changed(config, {"data.seq_len": sequence_length(config, model.config)})
     is_begun = RunFolder.is_one(config.run.dir)
     with RunFolder.existing(config.run.dir) if is_begun else nullcontext() as folder:
+        model = find_model(config.model, folder.begun if folder else None, weights=False)
+        config = changed(config, {"data.seq_len": sequence_length(config, model.config)})
         tokens = tokenise(config, model, folder, display).trained
     display.say(f"{short(tokens)}\nA run with the same model and data keys takes them.", "Tokens")
     return tokens
@@ -59,7 +59,7 @@ def _export(config: Config, folder: RunFolder, display: Display) -> None:
     shelf = open_shelf(config, folder)
     if not (checkpoints := shelf.whole()):
         raise UserError(f"The run in {config.run.dir} has saved no checkpoint yet.")
-    model = find_model(config.model, folder.facts.get("commit"), weights=bool(config.lora.rank))
+    model = find_model(config.model, folder.begun, weights=bool(config.lora.rank))
     start = start_of(config, model, folder, shelf)
     for checkpoint in reversed(checkpoints):
         try:

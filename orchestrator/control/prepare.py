@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from orchestrator.engine.model import Model
 from orchestrator.engine.own import imported
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.state.manifest import MANIFEST, read_manifest
+from orchestrator.state.checkpoint import Checkpoint
+from orchestrator.state.manifest import MANIFEST, Damaged, read_manifest
 from orchestrator.state.shelf import Shelf, checkpoint_in
 from orchestrator.state.start import Start
 from strategies import UserError
@@ -38,7 +40,7 @@ def prepare(config: Config, model: Model, folder: RunFolder, display: Display | 
     start = start_of(config, model, folder, shelf)
     shelf = replace(shelf, base_seed=start.seed)
     tokens = tokenise(config, model, folder, display or Display(quiet=True))
-    folder.facts |= {"commit": model.commit} if model.commit else {}
+    folder.facts |= model.facts
     folder.facts.setdefault("pretrained", model.pretrained)
     folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
     rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
@@ -58,7 +60,7 @@ def tuning_of(config: Config, support: Support, *, packed: bool) -> Tuning:
 
 
 def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> Start:
-    lora = find_adapters(config.lora, model.config)
+    lora = find_adapters(config.lora, model.config, _saved_names(shelf) if config.lora.rank else ())
     start = Start(
         model.config, model.folder if model.pretrained else None, config.train.seed, (), lora
     )
@@ -81,6 +83,13 @@ def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> S
         )
     folder.facts["base_seed"] = start.seed
     return replace(start, checkpoints=shelf.found_on(start.checkpoints))
+
+
+def _saved_names(shelf: Shelf) -> list[str]:
+    for checkpoint in shelf.whole():
+        with suppress(Damaged, FileNotFoundError):
+            return list(Checkpoint(checkpoint).shapes())
+    return []
 
 
 def sequence_length(config: Config, model: Any) -> int:

@@ -64,7 +64,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     from orchestrator.engine.model import find_model
 
     display = Display()
-    model = find_model(config.model, folder.facts.get("commit"))
+    model = find_model(config.model, folder.begun)
     job = prepare(config, model, folder, display)
     work = workload(job, model)
     if (saved := step_of(job.shelf.newest())) > job.steps:

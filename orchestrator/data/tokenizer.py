@@ -84,7 +84,7 @@ class ByteTokenizer(Tokenizer):
 class NoTokenizer(Tokenizer):
     """For trained weights that came without theirs. They can take rows of ids."""
 
-    identity = ByteTokenizer.identity  # such rows are the same under both
+    identity = "none"
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
         if pieces:
@@ -123,8 +123,8 @@ class ModelTokenizer(Tokenizer):
         self.stops = [stops] if type(stops) is int else stops or []
         if getattr(self.library, "fix_mistral_regex", None) is False:
             self.warning = (
-                "transformers suspects this Mistral tokenizer of splitting text wrongly. To mend "
-                'that, put "fix_mistral_regex": true in its tokenizer_config.json'
+                "transformers suspects this Mistral tokenizer of splitting text wrongly. For a new "
+                'run, put "fix_mistral_regex": true in its tokenizer_config.json'
             )
 
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:

@@ -13,15 +13,23 @@ from orchestrator.state.export import save_tensors
 from strategies import UserError
 from strategies.expert import find_experts
 from strategies.linear import PROJECTIONS
-from strategies.lora import Lora, is_adapter
+from strategies.lora import DOWN, Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
 
 EVERY_PROJECTION = "all-linear"
 
 
-def find_adapters(wanted: LoraConfig, config: Any) -> Lora | None:
+def find_adapters(wanted: LoraConfig, config: Any, saved: Sequence[str] = ()) -> Lora | None:
+    """A run keeps the adapters that it has `saved`, whatever would be chosen today."""
     if not wanted.rank:
         return None
+    ours = (name for name in saved if name.startswith(MODEL) and name.endswith(DOWN))
+    targets = tuple(name.removeprefix(MODEL).removesuffix(f".{DOWN}") for name in ours)
+    alpha = 2.0 * wanted.rank if wanted.alpha == "auto" else wanted.alpha
+    return Lora(wanted.rank, alpha, wanted.dropout, targets or _choose(wanted, config))
+
+
+def _choose(wanted: LoraConfig, config: Any) -> tuple[str, ...]:
     model = skeleton(config)
     path, layers = find_layers(model)
     known = [n for n, m in layers.named_modules(prefix=path) if _takes_one(model, n, m)]
@@ -46,8 +54,7 @@ def find_adapters(wanted: LoraConfig, config: Any) -> Lora | None:
             chosen |= found
     if not chosen:
         raise UserError("The model's layers have no linear projection. Set lora.rank=0.")
-    alpha = 2.0 * wanted.rank if wanted.alpha == "auto" else wanted.alpha
-    return Lora(wanted.rank, alpha, wanted.dropout, tuple(filter(chosen.__contains__, known)))
+    return tuple(filter(chosen.__contains__, known))
 
 
 def save_adapter(

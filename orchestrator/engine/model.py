@@ -1,5 +1,6 @@
 """Finding the model that a config names, and everything about it that is known before training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,50 +46,63 @@ class Model:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a run keeps to from its start, in run.json."""
+        found = {"commit": self.commit, "only_ids": isinstance(self.tokenizer, NoTokenizer)}
+        return {name: fact for name, fact in found.items() if fact}
+
 
 def find_config(wanted: ModelConfig) -> Any:
     """The `transformers` config alone. Of a model on the Hub, nothing else is fetched."""
     return _read_config(wanted, _model_folder(wanted, ["config.json"], wanted.revision))
 
 
-def find_model(wanted: ModelConfig, commit: str | None = None, *, weights: bool = True) -> Model:
-    """`commit` is the one that the run began with. Without `weights` they are not looked for."""
+def find_model(
+    wanted: ModelConfig, begun: Mapping[str, Any] | None = None, *, weights: bool = True
+) -> Model:
+    """`begun` has the facts of a run that exists. Without `weights` they are not looked for."""
     files = [*SMALL_FILES, *[SINGLE_FILE] * weights]
-    folder = _model_folder(wanted, files, commit or wanted.revision)
+    folder = _model_folder(wanted, files, (begun or {}).get("commit") or wanted.revision)
     config = _read_config(wanted, folder)
     from_hub = bool(folder and folder != Path(wanted.path or ""))
     pretrained = bool(weights and folder and has_weights(folder))
     if folder and pretrained:
         if from_hub:  # the shards, by the names that the index gives them
             _model_folder(wanted, sorted(weight_files(folder)), folder.name)
-        Pretrained(config, folder).check()
+        Pretrained(config, folder).check(ties=not begun)
     elif weights and folder and (from_hub or _has_other_weights(folder)):
         raise UserError(
             f"{wanted.path} has no model.safetensors, and weights are read in no other format: "
             "a pickle can run code. Convert them with save_pretrained."
         )
     text = config.get_text_config()
-    tokenizer = _find_tokenizer(wanted, folder, text)
+    tokenizer = _find_tokenizer(wanted, folder)
+    is_foreign = pretrained and text.vocab_size > ByteTokenizer.SIZE  # not trained on our bytes
+    if isinstance(tokenizer, ByteTokenizer) and (begun.get("only_ids") if begun else is_foreign):
+        tokenizer = NoTokenizer()
     if isinstance(tokenizer, ByteTokenizer) and text.vocab_size >= tokenizer.SIZE:
-        config.bos_token_id, config.eos_token_id = tokenizer.BOS, tokenizer.EOS
+        _name_ends(config, tokenizer.BOS, tokenizer.EOS)
     elif wanted.tokenizer and not pretrained:
         library = tokenizer.library
-        config.bos_token_id, config.eos_token_id = library.bos_token_id, library.eos_token_id
+        _name_ends(config, library.bos_token_id, library.eos_token_id)
         if wanted.architecture:  # a shipped architecture grows to hold the tokenizer's words
             text.vocab_size = max(text.vocab_size, len(library))
     commit = folder.name if folder and from_hub else None
     return Model(config, folder, pretrained, tokenizer, Support(config), commit)
 
 
-def _find_tokenizer(wanted: ModelConfig, folder: Path | None, text: Any) -> Tokenizer:
+def _name_ends(config: Any, bos: int | None, eos: int | None) -> None:
+    for part in (config, config.get_text_config()):
+        part.bos_token_id, part.eos_token_id = bos, eos
+
+
+def _find_tokenizer(wanted: ModelConfig, folder: Path | None) -> Tokenizer:
     if wanted.tokenizer:
         files = [*SMALL_FILES, *["*.py"] * wanted.trust_remote_code]
         folder = _fetch("model.tokenizer", wanted.tokenizer, files, None)
         if not has_tokenizer(folder):
             raise UserError(f"{wanted.tokenizer} has no tokenizer.json. Check model.tokenizer.")
-    lacks_its_own = folder and has_weights(folder) and not has_tokenizer(folder)
-    if lacks_its_own and text.vocab_size > ByteTokenizer.SIZE:  # it was not trained on our bytes
-        return NoTokenizer()
     return load_tokenizer(folder, trust_remote_code=wanted.trust_remote_code)
 
 

@@ -123,6 +123,11 @@ class RunFolder:
             self.mirror.send(*names or (INPUTS, *RECORDS, "tensorboard", REPORT))
 
     @property
+    def begun(self) -> dict[str, Any] | None:
+        """The facts, if the folder is a run already."""
+        return self.facts if self.saved_config else None
+
+    @property
     def run_id(self) -> str:
         return str(self.facts["id"])
 

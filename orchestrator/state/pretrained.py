@@ -73,7 +73,7 @@ class Pretrained:
                     self._converters[name] = entry
                 self._converters[name][1].add_tensor(name, key, pattern, partial(self._read, key))
 
-    def check(self) -> None:
+    def check(self, *, ties: bool) -> None:
         """Refuses files that lack a parameter, hold it in another shape, or hold two of it."""
         for name, parameter in self._model.named_parameters():
             if name in self._renamed:
@@ -90,7 +90,7 @@ class Pretrained:
                     f"The weights in {self._folder} lack {name}. "
                     f"Point model.path at a whole {type(self._model).__name__}."
                 )
-        for name, twin in self._twins.items():
+        for name, twin in self._twins.items() if ties else ():
             if not self._are_equal(self._renamed[name], self._renamed[twin]):
                 raise UserError(
                     f"{self._folder}: config.json ties {name} to {twin}, but the weights have two "

@@ -160,7 +160,13 @@ class StoreShelf(Shelf):
 
     def set_aside(self, checkpoint: Path) -> Path:
         (checkpoint / f"{SET_ASIDE}.json").write_bytes((checkpoint / MANIFEST).read_bytes())
-        _withdraw(checkpoint)
+        try:
+            _withdraw(checkpoint)
+        except PermissionError:
+            raise UserError(
+                f"{checkpoint} is damaged, and the keys have no right to delete. Remove its "
+                f"{MANIFEST}, and resume."
+            ) from None
         return checkpoint
 
     def draft(self, step: int, attempt: str) -> Path:

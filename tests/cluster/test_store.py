@@ -15,7 +15,7 @@ from s3fs import S3FileSystem
 from transformers import AutoModelForCausalLM
 
 from orchestrator.cli.main import main
-from orchestrator.config.places import place, scratch
+from orchestrator.config.places import matching, place, scratch
 from orchestrator.record import mirror
 from orchestrator.record.mirror import Mirror
 from orchestrator.state.boxes import Box
@@ -142,6 +142,20 @@ def test_a_listing_that_fails_is_never_taken_for_an_empty_one(store, monkeypatch
     assert not draft.exists()
     for checkpoint in whole:
         Checkpoint(checkpoint).fill(Box.whole("x", torch.empty(2)))
+
+
+def test_patterns_match_as_on_a_disk(store):
+    for name in ("a.txt", "b.txt", "a.csv", "in/c.txt", "in/deep/d.txt"):
+        place(f"s3://bucket/glob/{name}").write_text(name)
+    for pattern, names in {
+        "*.txt": "ab",
+        "a*.txt": "a",
+        "*/*.txt": "c",
+        "**/*.txt": "abcd",
+        "no/*": "",
+    }.items():
+        found = matching(place(URL).fs, f"bucket/glob/{pattern}")
+        assert "".join(sorted(name[-5] for name in found)) == names
 
 
 @pytest.mark.parametrize("key", ["run.dir", "checkpoint.dir", "data.path"])

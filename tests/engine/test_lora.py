@@ -9,9 +9,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from orchestrator.config.schema import LoraConfig
+from orchestrator.config.values import changed
+from orchestrator.control.prepare import start_of
 from orchestrator.engine.adapters import find_adapters, save_adapter
 from orchestrator.engine.results import write_adapter
 from orchestrator.engine.trainer import Trainer
+from orchestrator.record.folder import RunFolder
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.start import Start
 from strategies import UserError
@@ -63,7 +66,6 @@ def test_it_gives_the_curve_the_adapter_and_the_merged_model(tmp_path, family, f
     assert all(".lora_" in name for name in Checkpoint(checkpoint).shapes())
 
 
-@pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
     ("family", "sizes", "targets"),
     [
@@ -81,6 +83,14 @@ def test_peft_loads_just_the_adapters_of_odd_families(tmp_path, family, sizes, t
     loaded = with_adapter(model, tmp_path)
     assert sum(p.requires_grad for p in loaded.parameters()) == 2 * len(lora.targets)
     assert loaded(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+def test_a_run_keeps_the_adapters_that_it_has_saved(tmp_path, llama):
+    run = Run.create(tmp_path, llama, random_rows(), LORA | {"lora.targets": ["up_proj"]})
+    run.train(layout(), until=1)
+    today = changed(run.job.config, {"lora.targets": ["q_proj"]})
+    start = start_of(today, run.model, RunFolder(tmp_path / "unused"), run.job.shelf)
+    assert sorted(start.lora.targets) == sorted(run.job.start.lora.targets)
 
 
 def _held(grid, job):

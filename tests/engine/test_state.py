@@ -187,6 +187,14 @@ def test_trained_weights_without_their_tokenizer_take_ids_alone(tmp_path):
     assert AutoConfig.from_pretrained(folder).eos_token_id == 2 and not list(folder.glob("token*"))
 
 
+def test_a_run_that_has_begun_keeps_its_tokenizer_and_its_ties(tmp_path):
+    wanted = ModelConfig(path=str(save_model(tmp_path, vocab_size=300)))
+    facts = {"id": "a"} | find_model(wanted).facts
+    _with_another_head(tmp_path)
+    assert find_model(wanted, facts, weights=False).tokenizer.identity == "none"
+    assert find_model(wanted, {"id": "of a run on bytes"}).tokenizer.identity == "bytes"
+
+
 def test_an_export_keeps_in_fp32_what_transformers_does(tmp_path):
     sizes = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
     original = save_model(tmp_path / "original", "ernie4_5_moe", **sizes)
