@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -8,6 +9,12 @@ os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="modules-")  # not the 
 # Without keys, botocore would ask the cloud's metadata address for some.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 pytest.register_assert_rewrite("tests.support")
+gc.disable()  # collecting the tests imports torch: millions of objects, and all of them stay
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

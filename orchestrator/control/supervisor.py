@@ -37,6 +37,8 @@ from strategies import UserError
 
 STEPS_WORTH_A_READ = 50
 RETRY_SECONDS = 2
+STALE_SECONDS = 3
+"""After so long a wait for workers, the holders are asked again what they have."""
 
 
 class Supervisor:
@@ -54,7 +56,7 @@ class Supervisor:
         self._in_memory: Whole | None = None
         """Between two generations: the newest state that the holders have."""
         self._is_training = self._has_stepped = self._is_ready = self._is_from_memory = False
-        self.attempt, self._step_seconds = "", 0.0
+        self.attempt, self._step_seconds, self._rescued_at = "", 0.0, 0.0
 
     def run(self) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
@@ -84,6 +86,8 @@ class Supervisor:
         staffing.first = staffing.first or plan.layout
         self._plan = plan = policy.noting_changes(plan, previous.layout if previous else None)
 
+        if self._in_memory and time.monotonic() - self._rescued_at > STALE_SECONDS:
+            self._rescue([])
         self._keepers = keepers = staffing.keepers(plan)
         crew.holders.ensure(keepers if plan.has_host_room else ())
         team = Team(crew, plan.layout, plan.nodes, self._patience)
@@ -144,6 +148,7 @@ class Supervisor:
 
     def _rescue(self, offers: Sequence[tuple[Hand, Part]]) -> None:
         self._in_memory = rescue.rescue(self._crew, offers, self._journal.furthest, self._patience)
+        self._rescued_at = time.monotonic()
         self._journal.catch_up(self._in_memory.recent if self._in_memory else ())
 
     def _record(self, report: Report, plan: Plan) -> None:

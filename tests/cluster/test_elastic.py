@@ -6,7 +6,6 @@ import signal
 
 from tests.support.browser import opened
 from tests.support.drivers import Undisturbed, attached, curve, events, lines_of, wait_until
-from tests.support.paced import stall_order
 from tests.support.runs import random_rows, save_model
 
 
@@ -50,9 +49,7 @@ def test_eight_to_four_to_six_gpus_and_then_a_frozen_worker(start, cluster, undi
         assert "Recovering" in page.locator(".legend").first.inner_text()
 
 
-def test_a_drain_a_stall_a_silent_node_a_wait_and_the_loss_of_all_memory(
-    start, cluster, undisturbed
-):
+def test_a_drain_a_silent_node_a_wait_and_the_loss_of_all_memory(start, cluster, undisturbed):
     nodes = [cluster.add_node(1) for _ in range(3)]
     settings = "strategy=zero1", "elastic.hang_timeout_s=6", "elastic.min_gpus=2"
     with start(*settings, *undisturbed.overrides) as run:
@@ -61,13 +58,9 @@ def test_a_drain_a_stall_a_silent_node_a_wait_and_the_loss_of_all_memory(
         assert {worker["node"] for worker in run.trains_on(2)["workers"]} == set(nodes[1:])
         assert (redone(run), of(run, "failure", "cause")) == (0, [])
 
-        stall_order(run.trains_on(2)["workers"][1]["pid"]).touch()
-        assert run.event("failure")["detail"].startswith("A step had not ended after")
-        run.step(run.event("restore", 2)["step"] + 4)
-
         cluster.freeze_node(nodes[1])
         run.until(lambda: "elastic.min_gpus is 2" in run.output, "it waits")
-        assert f"node {nodes[1][:8]} " in run.event("failure", 2)["detail"]
+        assert f"node {nodes[1][:8]} " in run.event("failure")["detail"]
         saved = run.event("checkpoint")["step"]
         with attached(cluster) as gcs:
             wanted = gcs.internal_kv_get(b"autoscaler_resource_request", None)
@@ -79,6 +72,7 @@ def test_a_drain_a_stall_a_silent_node_a_wait_and_the_loss_of_all_memory(
         wait_until(lambda: "checkpoint" in of(run, "restore", "source"), "the disk's turn")
         run.stop_after_more_steps()
     assert events(run.folder, "restore")[-1]["step"] == saved
+    assert of(run, "failure", "cause") == ["hang"], "no plan begins from a holder that has gone"
     undisturbed.assert_same(run.folder)
 
 

@@ -35,7 +35,7 @@ def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
     folder, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
     two = ["+strategy=pp", "cluster.gpus_per_node=1", "checkpoint.every_steps=4"]
-    with driver(folder, *two, *undisturbed.overrides, env={"HOME": str(home)}) as first:
+    with driver(folder, *two, *undisturbed.overrides, env={"HOME": str(home)}, prefix=[]) as first:
         doomed, survivor = first.trains_on(2)["workers"]
         killed = [doomed["pid"]]
         os.kill(doomed["pid"], signal.SIGKILL)

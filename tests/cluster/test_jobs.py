@@ -58,7 +58,9 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
     (tmp_path / "mine.py").write_text((work / "mine.py").read_text() + SHIPPED)
     main_job = ["+strategy=dp_pp_tp_zero1", "cluster.gpus_per_node=2", *undisturbed.overrides]
     own = ["train.loss=mine:loss", f"submit.address={cluster.dashboard}", "submit.env.KEY=007"]
-    with driver(folder, *main_job, *own, env=cluster.environment, command="submit") as run:
+    with driver(
+        folder, *main_job, *own, env=cluster.environment, command="submit", prefix=[]
+    ) as run:
         run.until(lambda: "tokens/s" in run.output, "the job's log shows a step")
         (job,) = ask(cluster, "/api/jobs/")
         assert job["runtime_env"]["env_vars"] == {"RAY_JOB_STOP_WAIT_TIME_S": "120", "KEY": "007"}

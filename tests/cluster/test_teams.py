@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -10,10 +11,11 @@ import pytest
 import torch
 
 from orchestrator import UserError, load_config
-from orchestrator.cluster import parcels
+from orchestrator.cluster import parcels, watch
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.cluster.inventory import Inventory
+from orchestrator.cluster.orders import Orders
 from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
@@ -22,8 +24,8 @@ from orchestrator.config.places import place
 from orchestrator.data import formats
 from orchestrator.data.sequences import Sequences
 from tests.support.data import texts_of
-from tests.support.drivers import attached
-from tests.support.runs import layout
+from tests.support.drivers import attached, wait_until
+from tests.support.runs import Run, layout, random_rows
 
 PATIENCE = 4
 
@@ -132,6 +134,17 @@ def test_an_error_comes_with_its_own_ranks_traceback_alone(crew):
 
 def test_a_healthy_load_or_save_that_outlasts_the_timeout_is_no_hang(crew):
     assert team_of(crew).call(_slowly).result == 2
+
+
+def test_a_step_that_does_not_end_is_found_though_every_rank_answers(
+    crew, tmp_path, llama, monkeypatch
+):
+    monkeypatch.setattr(watch, "STEPS_OF_PATIENCE", 1)
+    settings = {"train.global_batch": 2, "train.loss": "tests.support.paced:stalling"}
+    job, hands = Run.create(tmp_path, llama, random_rows(), settings).job, list(crew.hands)
+    (team := team_of(crew)).train(Orders(job, None, "", False), defaultdict(list))
+    wait_until(lambda: not team.is_working, "the stall to be found", 60)
+    assert team.end().detail.startswith("A step had not ended after") and crew.hands == hands
 
 
 def test_late_messages_of_an_earlier_generation_are_ignored(crew):

@@ -14,6 +14,7 @@ import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.connect import attach
+from tests.support.forked import Forked
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import SETTINGS, Run, layout, random_rows
 
@@ -148,19 +149,24 @@ class Driver:
 
 
 @contextmanager
-def driver(folder, *overrides, env=None, prefix=(), command="train", program=None):
-    log = folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")
+def driver(folder, *overrides, env=None, prefix=None, command="train", program=None):
+    """With a `prefix`, even an empty one, it has an interpreter of its own."""
+    (log := folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")).touch()
     entry = ["-c", program] if program else ["-m", "orchestrator"]
-    words = [*prefix, sys.executable, *entry, command, f"run.dir={folder}", *overrides]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            words,
-            env={k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {}),
-            cwd=folder.parent,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+    words = [*entry, command, f"run.dir={folder}", *overrides]
+    env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {})
+    if prefix is None:
+        process = Forked(words, env, folder.parent, log)
+    else:
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*prefix, sys.executable, *words],
+                env=env,
+                cwd=folder.parent,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
     try:
         yield Driver(folder, process, log)
     finally:

@@ -1,24 +1,21 @@
 """The usual loss, with a rest. A run that a test waits beside then leaves the cores to others."""
 
-import os
-import tempfile
 import time
-from contextlib import suppress
-from pathlib import Path
+from itertools import count
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
-
-def stall_order(pid):
-    """Make this file, and that rank waits for a message that never comes."""
-    return Path(tempfile.gettempdir(), f"stall-{pid}")
+CALLS = count(1)
 
 
 def loss(logits, labels):
-    with suppress(FileNotFoundError):
-        stall_order(os.getpid()).unlink()
-        dist.recv(torch.empty(1), tag=1)
-    time.sleep(0.1 * len(labels))
+    time.sleep(0.06 * len(labels))
     return F.cross_entropy(logits.mT, labels, reduction="sum"), (labels != -100).sum()
+
+
+def stalling(logits, labels):
+    """At its second call, rank 1 waits for a message that never comes."""
+    if next(CALLS) == 2 and torch.distributed.get_rank() == 1:
+        torch.distributed.recv(torch.empty(1), src=0, tag=1)
+    return loss(logits, labels)
