@@ -56,6 +56,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "xlm": {"causal": True},
 }
 
 
@@ -102,6 +103,7 @@ def examine(family: str) -> tuple[dict[Feature, str], str | None]:
     assert support.reference
     model = support.reference.model
     exact = {feature for feature in COLUMNS if not support.refusal(feature)}
+    exact = exact if "training" in exact else set()
     row: dict[Feature, str] = {f: "exact" if f in exact else "refused" for f in COLUMNS}
     row |= {} if find_experts(model) else {"ep": ""}
     try:

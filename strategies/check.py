@@ -34,7 +34,8 @@ from strategies.tuning import Tuning
 
 TOLERANCE = 1e-3
 """Of a gradient's error over its norm. Rounding gives about 1e-6, and a mistake about 1."""
-ROUNDING = 1e-5
+LOOK_AHEAD = 1e-4
+"""Of the logits' norm. Rounding gives under 1e-6, and the families that do look 2e-3 or more."""
 MOST_PARAMETERS = 60_000_000
 LENGTHS = (9, 7)
 LAYOUTS: dict[Feature, dict[str, Any]] = {
@@ -151,7 +152,7 @@ class Reference:
             self.model(input_ids=row[None], use_cache=False).logits[0, :kept]
             for row in (ids, torch.cat([ids[:kept], ids[kept:] - 1]))
         )
-        return bool((first - second).norm() > ROUNDING * first.norm())
+        return bool((first - second).norm() > LOOK_AHEAD * first.norm())
 
     def compare(self, feature: Feature) -> None:
         """Raises where the split copy differs."""
