@@ -81,7 +81,9 @@ class Journal:
             self._event("restore", source="memory" if from_memory else "checkpoint")
             source = "in memory" if from_memory else "of the checkpoint"
             pause = f", after {time.monotonic() - paused_at:.1f} s" if paused_at else ""
-            self.display.say(f"Going on from step {step} {source}{pause}.")
+            lost = max(self.furthest - step, 0)
+            again = f", with {counted(lost, 'step')} to make again" if lost else ""
+            self.display.say(f"Going on from step {step} {source}{pause}{again}.")
 
     def stepped(self, metrics: dict[str, Any], steps: int) -> bool:
         """Returns whether it is a step that the run had not made before."""
