@@ -43,7 +43,7 @@ def cost_of_killing(folder: Path, pid: int) -> float:
 
 def ours(folder: Path, env: dict[str, str], kills: int) -> list[float]:
     costs = []
-    with driver(folder, "strategy=zero1", "train.steps=1000000", env=env, prefix=[]) as run:
+    with driver(folder, "strategy=zero1", "train.steps=1000000", env=env) as run:
         for kill in range(kills):
             wait_until(
                 lambda: [p for p in events(folder, "plan")[-1:] if p["workers"][3:]], "4 GPUs"

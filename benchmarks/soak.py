@@ -32,7 +32,7 @@ def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> Iterator[list
     nodes = [cluster.add_node(1) for _ in range(3)]
     env = cluster.environment | {"RAY_ADDRESS": cluster.address}
     keys = [*calm.overrides, "strategy=zero1", "checkpoint.every_steps=20"]
-    with driver(root / "run", *keys, env=env, prefix=[]) as run:
+    with driver(root / "run", *keys, env=env) as run:
         for done in range(recoveries + 1):
             pids = {worker["node"]: worker["pid"] for worker in run.trains_on(3)["workers"]}
             if not done:

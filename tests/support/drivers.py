@@ -150,17 +150,18 @@ class Driver:
 
 @contextmanager
 def driver(folder, *overrides, env=None, prefix=None, command="train", program=None):
-    """With a `prefix`, even an empty one, it has an interpreter of its own."""
+    """Outside a test, or with a `prefix`, even an empty one, it has an interpreter of its own."""
     (log := folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")).touch()
     entry = ["-c", program] if program else ["-m", "orchestrator"]
     words = [*entry, command, f"run.dir={folder}", *overrides]
     env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {})
-    if prefix is None:
+    # A fork imports the main module again. A benchmark's would load Ray before `env` is set.
+    if prefix is None and "PYTEST_CURRENT_TEST" in os.environ:
         process = Forked(words, env, folder.parent, log)
     else:
         with log.open("w") as output:
             process = subprocess.Popen(
-                [*prefix, sys.executable, *words],
+                [*(prefix or ()), sys.executable, *words],
                 env=env,
                 cwd=folder.parent,
                 stdout=output,
