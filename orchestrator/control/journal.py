@@ -124,6 +124,9 @@ class Journal:
         if shown:
             self.display.say(failure.detail, "Failure")
 
+    def unprotected(self, reason: str) -> None:
+        self.notice("unprotected", "Warning", f"Snapshots have stopped: {reason}")
+
     def straggler(self, report: Straggling) -> None:
         worker = self._workers[report.rank]
         detail = (

@@ -27,6 +27,7 @@ from orchestrator.engine.job import (
     Saved,
     Stepped,
     Straggling,
+    Unprotected,
     Unsaved,
 )
 from orchestrator.planner.plan import Plan
@@ -167,6 +168,8 @@ class Supervisor:
             case Protected():  # what the plan began from is needed no more
                 self._staffing.release(self._crew.holders.actors.keys() - self._keepers)
                 gc.collect()  # the last plan has left cycles, too old for Python to look at soon
+            case Unprotected(reason):
+                self._journal.unprotected(reason)
             case Saved():
                 self._journal.saves.publish(report)
             case Unsaved():

@@ -108,13 +108,20 @@ class Protected:
 
 
 @dataclass(frozen=True)
+class Unprotected:
+    """Snapshots have stopped, so a failure would go back further than the last step."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Straggling:
     rank: int
     ratio: float
     """Of its time to that of its peers."""
 
 
-Report = Ready | Stepped | Saved | Unsaved | Protected | Straggling
+Report = Ready | Stepped | Saved | Unsaved | Protected | Unprotected | Straggling
 
 
 class Halted(Exception):
