@@ -1,23 +1,58 @@
-"""Runs a function on the ranks of a layout: real processes, forked with torch already imported.
+"""Runs a function on the ranks of a layout, which are real processes.
 
-They use NCCL where the machine has a GPU for each, and gloo otherwise.
+Without a GPU they use gloo, and are forked from a server that has already imported torch. With any
+GPU they use NCCL, and are spawned, because CUDA does not survive a fork. Ranks share the GPUs if
+there are too few. SPAWN_RANKS=1 spawns them on a CPU too.
 """
 
 import gc
+import importlib
+import math
 import multiprocessing
 import os
 import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import wait
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from orchestrator.engine import rendezvous
 
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["tests.support.preload"])
-_SHARED = []
+FORK.set_forkserver_preload(["tests.support.hide_gpus", "tests.support.preload"])
+SPAWN = multiprocessing.get_context("spawn")
+SPARE_PROCESSES = min(8, max(len(os.sched_getaffinity(0)) - 2, 0))
+"""So many processes are spawned ahead of need, as each spends seconds on its imports."""
+LONGEST_TIMEOUT = math.inf
+"""A caller that has little time lowers this, so that one hang does not take all of it."""
+HISTORY = []
+"""It holds the number of ranks and the `Placement` of each layout that was started."""
+_SHARED, _SPARES = {}, []
+_meeting = None
+
+
+class Placement(NamedTuple):
+    """How the ranks of a layout are started, and how many GPUs they have among them."""
+
+    spawned: bool
+    gpus: int
+    share_gpus: bool
+
+    @classmethod
+    def of(cls, ranks, cpu=False):
+        gpus = 0 if cpu else torch.cuda.device_count()
+        spawned = bool(gpus or (not cpu and os.environ.get("SPAWN_RANKS") == "1"))
+        return cls(spawned, gpus, 0 < gpus < ranks)
+
+    @property
+    def backend(self):
+        return "nccl" if self.gpus else "gloo"
+
+    def device(self, rank):
+        return torch.device("cuda", rank % self.gpus) if self.gpus else torch.device("cpu")
 
 
 def on_ranks(layout, function, *args, timeout=300, cpu=False, listener=None, shared=False):
@@ -26,56 +61,120 @@ def on_ranks(layout, function, *args, timeout=300, cpu=False, listener=None, sha
     A function that patches nothing may run on `shared` processes. Those live from layout to layout,
     as workers do, and so pay once for what is slow the first time.
     """
-    on_gpus = not cpu and torch.cuda.device_count() >= layout.gpus
-    ranks = _SHARED if shared and not on_gpus else []
-    ranks += [_start() for _ in range(layout.gpus - len(ranks))]
-    pipes, results = [pipe for _, pipe in ranks[: layout.gpus]], None
+    placement = Placement.of(layout.gpus, cpu)
+    ranks = _SHARED.setdefault(placement, Ranks(placement)) if shared else Ranks(placement)
+    results = None
     with tempfile.TemporaryDirectory() as folder:
         address = listener.getsockname()[:2] if listener else f"{folder}/ranks"
         try:
-            for rank, pipe in enumerate(pipes):
-                device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
-                place = (layout, rank, device, address, None if rank else listener)
-                pipe.send((place, function, args))
-            return (results := _collect(pipes, timeout))
+            ranks.start(layout, address, function, *args, listener=listener)
+            results = ranks.results(layout.gpus, timeout)
         finally:
-            while ranks and (results is None or ranks is not _SHARED):
-                process, _ = ranks.pop()
-                process.kill()
-                process.join()
+            if results is None or not shared:
+                ranks.kill()
+    if shared and placement.spawned:
+        # The next layout may be smaller, and would leave some ranks with their peers gone.
+        ranks.leave_groups()
+    return results
 
 
-def _start():
-    pipe, end = FORK.Pipe()
-    (process := FORK.Process(target=_serve, args=(end,), daemon=True)).start()
+def abort_groups():
+    """Frees this rank from its collectives. Another thread of the rank's process calls it."""
+    _meeting.cut()
+
+
+class Ranks:
+    """Processes that can run one layout after another. Rank N is always the Nth process."""
+
+    def __init__(self, placement):
+        self._placement, self._processes = placement, []
+
+    def start(self, layout, address, function, *args, listener=None):
+        placement = self._placement
+        missing = layout.gpus - len(self._processes)
+        if placement.spawned:
+            self._processes += _spawned(max(missing, 0))
+        else:
+            self._processes += [_start(FORK) for _ in range(missing)]
+        HISTORY.append((layout.gpus, placement))
+        for rank, (_, pipe) in enumerate(self._processes[: layout.gpus]):
+            place = (layout, rank, placement.device(rank), address, None if rank else listener)
+            pipe.send((placement, place, function, args))
+
+    def results(self, count, timeout=300):
+        """Returns what the first `count` ranks return, or raises the first error."""
+        pipes, results = [pipe for _, pipe in self._processes[:count]], {}
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, min(timeout, LONGEST_TIMEOUT))
+            assert ready, f"the ranks hang: {[pipes.index(pipe) for pipe in waiting]}"
+            for pipe in ready:
+                results[pipe], error, trace = pipe.recv()
+                if error:
+                    raise error from RuntimeError(f"on rank {pipes.index(pipe)}:\n{trace}")
+        return [results[pipe] for pipe in pipes]
+
+    def leave_groups(self):
+        for _, pipe in self._processes:
+            pipe.send(None)
+
+    def kill(self):
+        for process, _ in self._processes:
+            process.kill()
+        while self._processes:
+            self._processes.pop()[0].join()
+
+
+def _spawned(count):
+    """Takes the oldest spare processes, and starts others in their place."""
+    _SPARES.extend(_start(SPAWN) for _ in range(count + SPARE_PROCESSES - len(_SPARES)))
+    return [_SPARES.pop(0) for _ in range(count)]
+
+
+def _start(context):
+    pipe, end = context.Pipe()
+    (process := context.Process(target=_serve, args=(end,), daemon=True)).start()
     end.close()
     return process, pipe
 
 
-def _collect(pipes, timeout):
-    results = {}
-    while waiting := [pipe for pipe in pipes if pipe not in results]:
-        ready = wait(waiting, timeout)
-        assert ready, f"the ranks hang: {[pipes.index(pipe) for pipe in waiting]}"
-        for pipe in ready:
-            results[pipe], error, trace = pipe.recv()
-            if error:
-                raise error from RuntimeError(f"on rank {pipes.index(pipe)}:\n{trace}")
-    return [results[pipe] for pipe in pipes]
-
-
 def _serve(pipe):
+    global _meeting
+    importlib.import_module("tests.support.preload")  # a forked process has it already
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    meeting = None
     with suppress(EOFError):
         while True:
-            place, function, args = pipe.recv()
-            if meeting:  # only now, as the others may have needed this rank's sockets
-                meeting.leave()
+            request = pipe.recv()
+            if _meeting:  # only now, as the others may have needed this rank's sockets
+                _meeting.leave()
+                _meeting = None
                 gc.collect()
-            meeting = rendezvous.Meeting()
-            try:
-                pipe.send((function(meeting.join(*place), *args), None, None))
-            except Exception as error:
-                pipe.send((None, error, traceback.format_exc()))
+            if request:
+                _meeting = rendezvous.Meeting()
+                try:
+                    pipe.send((_call(*request), None, None))
+                except Exception as error:
+                    pipe.send((None, error, traceback.format_exc()))
+
+
+def _call(placement, place, function, args):
+    if placement.share_gpus:
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts.
+        os.environ.update(NCCL_HOSTID=f"process-{os.getpid()}", NCCL_IB_DISABLE="1")
+    grid = _meeting.join(*place)
+    backend = dist.get_backend(grid["world"].process_group)
+    assert placement.backend in backend, f"the ranks use {backend}, not {placement.backend}"
+    result = function(grid, *args)
+    if not placement.gpus:
+        return result
+    torch.cuda.synchronize()  # so that a kernel's error fails the test that launched it
+    return _on_cpu(result)
+
+
+def _on_cpu(value):
+    """A CUDA tensor would be sent as a handle to memory that goes with this process."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_cpu, value))
+    if type(value) is dict:
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
