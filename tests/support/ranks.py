@@ -51,6 +51,9 @@ class Placement(NamedTuple):
     def backend(self):
         return "nccl" if self.gpus else "gloo"
 
+    def __str__(self):
+        return f"{'spawned' if self.spawned else 'forked'} on {self.backend}"
+
     def device(self, rank):
         return torch.device("cuda", rank % self.gpus) if self.gpus else torch.device("cpu")
 

@@ -1,0 +1,84 @@
+"""A spawned process that runs one function, and reports to the command through a pipe."""
+
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu.results import FAILED, OUT_OF_TIME, Record
+from tests.engine.without_ray import block_imports
+
+CONTEXT: Any = multiprocessing.get_context("spawn")
+
+
+class Child:
+    """Calls `function(pipe, temporary_folder, *args)`, with Ray and Hydra blocked.
+
+    The function is given by name, so that only the child spends time on importing torch.
+    """
+
+    def __init__(self, log: Path, function: str, *args: Any) -> None:
+        self._pipe, end = CONTEXT.Pipe()
+        self._temp = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._process = CONTEXT.Process(
+            target=_main, args=(end, log, self._temp.name, function, args)
+        )
+        self._process.start()
+        end.close()
+        self.failure: Record = {}
+        """Why the function did not finish, once `messages` has ended."""
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # the process has ended, and `messages` says why
+            self._pipe.send(message)
+
+    def messages(self, deadline: float) -> Iterator[Record]:
+        """Yields what the function sends, until it ends or `time.monotonic()` is `deadline`."""
+        while self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            try:
+                message = self._pipe.recv()
+            except (EOFError, ConnectionError):
+                self._process.join(5)
+                note = f"Its process ended with status {self._process.exitcode}. See log.txt."
+                message = {"failure": {"outcome": FAILED, "note": note}}
+            if "failure" in message:
+                self.failure = message["failure"]
+                return
+            yield message
+        self.failure = {"outcome": OUT_OF_TIME}
+
+    def kill(self) -> None:
+        """Ends the process and those that it started, which frees their GPU memory."""
+        if not self._pipe.closed:
+            self._pipe.close()
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.join()
+            self._temp.cleanup()
+
+
+def _main(pipe: Connection, log: Path, folder: str, function: str, args: tuple[Any, ...]) -> None:
+    os.setpgid(0, 0)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(HF_HUB_OFFLINE="1", PYTHONFAULTHANDLER="1")
+    block_imports()
+    failure = {}
+    try:
+        pkgutil.resolve_name(function)(pipe, Path(folder), *args)
+    except Exception as error:
+        note = f"{type(error).__name__}: {error}"
+        failure = {"outcome": FAILED, "note": note, "error": traceback.format_exc()}
+    sys.stdout.flush()
+    pipe.send({"failure": failure})

@@ -1,0 +1,91 @@
+"""Times a contender's steps by the wall clock, so that all work between the steps counts too.
+
+The generators here yield whenever they want one more step. The engine's loop cannot be stepped
+from outside, but it can ask a generator whether to go on.
+"""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator
+from statistics import median
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.gpu.results import Record
+from benchmarks.gpu.workloads import STEPS_OF_DATA
+
+WARM_UP_STEPS = STEPS_OF_DATA
+"""By then a contender has compiled for all the shapes in the data."""
+SHORTEST_SECONDS = 5.0
+
+
+class Timer:
+    def __init__(self, device: torch.device, kernels: int, send: Callable[[Record], None]) -> None:
+        """`send` gets figures as they are known. A profile lists the longest `kernels`."""
+        self.send, self._kernels, self._on_gpu = send, kernels, device.type == "cuda"
+        self._steps: list[Record] = []
+        self._last = 0.0
+
+    def add(self, metrics: Record) -> None:
+        """Records a step that has just ended. The keys are those of the engine's metrics."""
+        if metrics.get("skipped") or not math.isfinite(metrics["loss"]):
+            raise ArithmeticError(f"Step {len(self._steps) + 1} was not finite.")
+        now = time.perf_counter()
+        self._steps.append(metrics | {"wall": now - self._last})
+        self._last = now
+
+    def steps(
+        self, least: int, until: Callable[[], bool] = lambda: True
+    ) -> Generator[None, None, list[Record]]:
+        """Asks for `least` steps, and for more until the condition holds. It returns them."""
+        first = len(self._steps)
+        while len(self._steps) - first < least or not until():
+            yield
+        return self._steps[first:]
+
+    def speed(self, is_warm: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        self._last = time.perf_counter()
+        first, *_ = yield from self.steps(WARM_UP_STEPS, is_warm)
+        end = self._last + (SHORTEST_SECONDS if self._on_gpu else 0)
+        timed = yield from self.steps(STEPS_OF_DATA, lambda: self._last >= end)
+        seconds = [step["wall"] for step in timed]
+        figures = {
+            "tokens_per_second": sum(step["tokens"] for step in timed) / sum(seconds),
+            "tokens_per_step": median(step["tokens"] for step in timed),
+            "peak_gib": max(step["peak_memory_gib"] for step in timed),
+            "first_step_seconds": first["wall"],
+            "step_seconds": [round(one, 4) for one in seconds],
+            "first_loss": first["loss"],
+            "last_loss": timed[-1]["loss"],
+        }
+        if all(step.get("mfu") for step in timed):
+            # The metric is for a step's own time. This one also counts the time between the steps.
+            work = sum(step["mfu"] * step["step_seconds"] for step in timed)
+            figures["mfu"] = work / sum(seconds)
+        self.send(figures)
+
+    def profile(self) -> Iterator[None]:
+        """Profiles one step, if that was asked for. A CPU's kernels are its operators."""
+        if not self._kernels:
+            return
+        synchronize = torch.cuda.synchronize if self._on_gpu else torch.cpu.synchronize
+        activity = ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU
+        synchronize()
+        with profile(activities=[activity]) as trace:
+            yield
+            synchronize()
+        kind = DeviceType.CUDA if self._on_gpu else DeviceType.CPU
+        kernels = [
+            {
+                "name": event.key.replace("at::native::", ""),
+                "calls": event.count,
+                "ms": (event.self_device_time_total or event.self_cpu_time_total) / 1000,
+            }
+            for event in trace.key_averages()
+            if event.device_type == kind
+        ]
+        kernels.sort(key=lambda kernel: -kernel["ms"])
+        busy = sum(kernel["ms"] for kernel in kernels)
+        self.send({"busy_ms": busy, "profile": kernels[: self._kernels]})

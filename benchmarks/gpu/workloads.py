@@ -1,0 +1,177 @@
+"""The models and the rows that are timed, and the targets on one H100."""
+
+import random
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import yaml
+
+from orchestrator.config.values import CONF
+from strategies import IGNORED
+
+Document = dict[str, list[int]]
+"""It has `input_ids` and `labels`, which are not shifted."""
+STEPS_OF_DATA = 4
+"""The steps differ in their documents, so that no contender sees only one shape."""
+SHORTEST_DOCUMENT, PROMPT_SHARE = 4, 0.4
+
+
+@dataclass(frozen=True)
+class Workload:
+    architecture: dict[str, Any]
+    rows: int
+    seq_len: int
+    micro_batches: dict[str, int]
+    """The rows in each peer's first try. One that runs out of memory tries again with half."""
+    targets: dict[str, float]
+    """By the names in `targets.MEASURES`."""
+    mean_document: int | None = None
+    """In tokens. With None, each row is one document and every token is a target."""
+    lora_rank: int = 0
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def overridden(self, keys: dict[str, Any]) -> "Workload":
+        """The keys that change the work itself change it for the peers too."""
+        return replace(
+            self,
+            rows=keys.get("train.global_batch", self.rows),
+            seq_len=keys.get("data.seq_len", self.seq_len),
+            lora_rank=keys.get("lora.rank", self.lora_rank),
+            overrides=keys,
+        )
+
+    def micro_batch(self, peer: str) -> int:
+        return min(self.overrides.get("peer.micro_batch", self.micro_batches[peer]), self.rows)
+
+    def tiny(self) -> "Workload":
+        """Returns the same family and the same kind of rows, at a size for a rehearsal."""
+        sizes = {name: size for name, size in _TINY.items() if name in self.architecture}
+        return replace(
+            self,
+            architecture=self.architecture | sizes,
+            rows=4,
+            seq_len=32,
+            micro_batches=dict.fromkeys(self.micro_batches, 2),
+            mean_document=self.mean_document and 10,
+        )
+
+    def data(self) -> list[list[Document]]:
+        """Returns rows of random tokens. Each is filled exactly by its documents."""
+        draw = random.Random(0)
+        words = range(3, self.architecture["vocab_size"])
+
+        def document(length: int) -> Document:
+            ids = draw.choices(words, k=length)
+            prompt = int(PROMPT_SHARE * length) if self.mean_document else 1
+            return {"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}
+
+        return [list(map(document, self._lengths(draw))) for _ in range(STEPS_OF_DATA * self.rows)]
+
+    def _lengths(self, draw: random.Random) -> list[int]:
+        lengths, left = [], self.seq_len
+        while left and self.mean_document:
+            # This log-normal distribution has a mean of 1.
+            length = int(draw.lognormvariate(-0.32, 0.8) * self.mean_document)
+            length = max(length, SHORTEST_DOCUMENT)
+            lengths.append(left if left - length < SHORTEST_DOCUMENT else length)
+            left -= lengths[-1]
+        return lengths or [self.seq_len]
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    return yaml.safe_load((CONF / f"model/{name}.yaml").read_text())["architecture"]
+
+
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "sliding_window": 8,
+    "moe_intermediate_size": 32,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
+_LLAMA_1B = _shipped("llama3_1b")
+_LLAMA_135M = _LLAMA_1B | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+_GEMMA_1B = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
+_QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+WORKLOADS = {
+    "llama-1b": Workload(
+        _LLAMA_1B,
+        rows=16,
+        seq_len=4096,
+        micro_batches={"liger": 4, "titan": 4},
+        targets={"over_peer": 1.1, "mfu": 0.55, "snapshot_stall": 0.1},
+    ),
+    "llama-1b-chat": Workload(
+        _LLAMA_1B,
+        rows=16,
+        seq_len=4096,
+        mean_document=300,
+        micro_batches={"liger": 4, "titan": 4},
+        targets={"over_peer": 1.2},
+    ),
+    "llama-135m": Workload(
+        _LLAMA_135M,
+        rows=16,
+        seq_len=1024,
+        mean_document=150,
+        micro_batches={"liger": 16, "titan": 16},
+        targets={"over_peer": 2.0},
+    ),
+    "gemma-1b": Workload(
+        _GEMMA_1B,
+        rows=8,
+        seq_len=4096,
+        mean_document=1500,
+        micro_batches={"liger": 4, "titan": 4},
+        targets={"tokens_per_second": 70_000},
+    ),
+    "qwen3-moe": Workload(
+        _QWEN3_MOE,
+        rows=16,
+        seq_len=4096,
+        micro_batches={"liger": 4, "titan": 4},
+        targets={"mfu": 0.38},
+    ),
+    "llama-8b-lora": Workload(
+        _shipped("llama3_8b"),
+        rows=8,
+        seq_len=4096,
+        lora_rank=16,
+        micro_batches={"liger": 2, "titan": 1},
+        targets={"tokens_per_second": 13_500},
+    ),
+}
