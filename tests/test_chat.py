@@ -24,6 +24,10 @@ TEMPLATES = {
     "moving": "{{ bos_token }}{% for m in messages[1:] %}{% if m.role == 'user' %}[Q]"
     "{{ messages[0].content ~ ' ' if loop.revindex <= 2 }}{{ m.content }}[/Q]"
     "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
+    # As Llama 3.2's and gpt-oss's: it asks for the date, at the top and inside a macro.
+    "dated": "  {% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}"
+    "{% macro today() %}{{ ', ' + strftime_now('%A %-d %B, %Y-%m-%d') }}{% endmacro %}{{ today() }}"
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}" + OPENER,
     "endless": "{% for m in messages %}## {{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     "{{ '## assistant: ' if add_generation_prompt }}",
 }
@@ -47,6 +51,12 @@ def taught(read):
         return library.decode(row.ids), [library.decode(list(run)) for is_on, run in runs if is_on]
 
     return taught
+
+
+def test_a_template_that_asks_for_the_date_gets_a_fixed_one(taught):
+    text, targets = taught([{"messages": turns("Be brief.", "Hi", "Hello")}], "dated")
+    assert text.startswith("01 Jan 2025, Wednesday 1 January, 2025-01-01<start>system\n")
+    assert targets == ["Hello<end>"]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ class Saves:
             self._folder.event(step, "checkpoint", path=str(path))
 
         try:
+            self._restore_folder()
             self._errands.add(publish)
         except OSError as error:
             self._errands.check()  # a store has been waited for already
@@ -49,6 +50,14 @@ class Saves:
         if self._failing_since:
             self._failing_since = None
             self._notice("store", "Disk", f"It can be written again: step {step} is saved.")
+
+    def _restore_folder(self) -> None:
+        if self._folder.restore_if_missing():
+            detail = (
+                f"The run's folder was moved or removed, so it is made again as "
+                f"{short(self._folder.path)}. The checkpoints and the model go there from now on."
+            )
+            self._notice("warning", "Warning", detail)
 
     def failed(self, report: Unsaved) -> None:
         self._shelf.discard(report.draft)

@@ -22,6 +22,19 @@ PLAIN = (
 """For a model that has no template."""
 TODAY = date(2025, 1, 1)
 """For templates that ask. The real date would make other tokens each day."""
+DATE_FIELDS = {
+    code: TODAY.strftime(code)
+    for letter in "aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ"
+    for code in (f"%{letter}", f"%-{letter}")
+}
+FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% set found = namespace(text=format) %}"
+    "{% for code, field in date_fields.items() %}"
+    "{% set found.text = found.text.replace(code, field) %}{% endfor %}"
+    "{{ found.text }}{% endmacro %}\n"
+)
+"""This goes before a template that asks for the date, and hides the `strftime_now` of
+`transformers`. It is written in Jinja because a template can be given data, but no function."""
 MARK = re.compile("\ufdd0([0-9]+)\ufdd1")
 
 
@@ -133,13 +146,17 @@ class Template:
 
     def _render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
         try:
+            template = PLAIN
+            if self._tokenizer.chat_template:
+                template = self._tokenizer.get_chat_template(tools=tools)
+            dated = {"date_fields": DATE_FIELDS} if "strftime_now" in template else {}
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
-                chat_template=None if self._tokenizer.chat_template else PLAIN,
+                chat_template=FIXED_DATE + template if dated else template,
                 add_generation_prompt=prompting,
                 tokenize=False,
-                strftime_now=TODAY.strftime,
+                **dated,
             )
         except Exception as error:  # a template may raise anything
             raise UserError(f"the chat template refuses it: {error}") from None

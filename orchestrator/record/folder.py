@@ -75,6 +75,7 @@ class RunFolder:
             lock = (path / LOCK).open("a")
         except OSError as error:
             raise UserError(f"Cannot write to {path}: {error.strerror}. Set run.dir.") from None
+        folder: RunFolder | None = None
         with lock, ExitStack() as stack:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -89,10 +90,12 @@ class RunFolder:
                     stack.enter_context(mirror.leased())
                     for name in SENT_TOO:  # what is here may be of an earlier run at that URL
                         shutil.rmtree(path / name, ignore_errors=True)
-                yield cls(path, mirror)
+                yield (folder := cls(path, mirror))
             finally:
-                if new and not (path / RUN_MARKER).exists():
-                    shutil.rmtree(path)
+                # A missing run.json does not show that no run began: the user may have moved it.
+                has_begun = (folder and folder.saved_config) or (path / RUN_MARKER).exists()
+                if new and not has_begun:
+                    shutil.rmtree(path, ignore_errors=True)
                     with suppress(OSError):
                         for parent in new[1:]:
                             parent.rmdir()
@@ -142,8 +145,20 @@ class RunFolder:
 
     def begin(self, config: Config) -> None:
         """From here on the folder is a run, which can be resumed."""
-        self.saved_config = changed(config, self.stand_ins)
-        self.replace(SAVED_CONFIG, to_yaml(self.saved_config))
+        config = changed(config, self.stand_ins)
+        self._write_identity(config)
+        self.saved_config = config
+
+    def restore_if_missing(self) -> bool:
+        """Makes the folder a run again if it was moved or removed, and returns whether it was."""
+        if not self.saved_config or (self.path / RUN_MARKER).exists():
+            return False
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._write_identity(self.saved_config)
+        return True
+
+    def _write_identity(self, config: Config) -> None:
+        self.replace(SAVED_CONFIG, to_yaml(config))
         self.replace(RUN_MARKER, json.dumps(self.facts, indent=2))
 
     def write_plan(self, plan: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from orchestrator import load_config, train
 from tests.support.drivers import curve, driver, events, is_alive, is_loopback, wait_until
 from tests.support.reference import assert_same_weights
+from tests.support.runs import layout
 
 
 def addresses_of(processes):
@@ -85,3 +86,20 @@ def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster
     assert len(events(tmp_path, "plan")) == 2
     assert surroundings() == before
+
+
+def test_a_run_whose_folder_is_moved_keeps_its_results_and_says_where(tmp_path, undisturbed):
+    folder, shape = tmp_path / "run", ["cluster.nodes=1", "cluster.gpus_per_node=1"]
+    with driver(folder, *shape, *undisturbed.overrides) as run:
+        run.step(2)
+        folder.rename(tmp_path / "moved")
+        run.process.terminate()
+        run.ends_with(128 + signal.SIGTERM, may_say="Warning")
+    (warning,) = events(folder, "warning")
+    assert "moved or removed, so it is made again as run." in warning["detail"]
+    (checkpoint,) = (folder / "checkpoints").glob("step-*")
+    step = int(checkpoint.name.removeprefix("step-"))
+    result = train(load_config([f"run.dir={folder}", f"train.steps={step}"]))
+    undisturbed.run.train(layout(), step, cpu=True)
+    weights = AutoModelForCausalLM.from_pretrained(result.run_dir / "model").state_dict()
+    assert_same_weights(weights, undisturbed.run.weights())
