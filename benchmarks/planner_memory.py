@@ -25,6 +25,7 @@ from orchestrator.control.workload import workload
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine import trainer
 from orchestrator.engine.batches import micro_batches
+from orchestrator.engine.fallback import Fallback
 from orchestrator.engine.job import Job
 from orchestrator.planner.estimate import Estimate
 from orchestrator.planner.hardware import Node
@@ -105,7 +106,6 @@ REAL = [
     Case("wide Llama, tied", 4, 16, {"dp": 4, "micro_batch": 1} | Z3, "bf16", lora=8),
     Case("wide Llama, tied", 2, 64, {"offload": "cpu", "micro_batch": 1} | Z3, "bf16", lora=8),
 ]
-# With no numbers to look at, `transformers` makes a mask, as it does for packed documents.
 ONE = {"micro_batch": 1}
 FAKE = [
     Case("llama3_8b", 16, 8192, {"dp": 8, "recompute": "selective"} | Z3 | ONE, "bf16", True),
@@ -159,7 +159,7 @@ def fake_peak(job: Job, how: Layout) -> float:
 def _fake_peak(grid: Grid, job: Job) -> float:
     """A step up to its update, which takes no memory. The loss is never read."""
     rows = Sequences(job.tokens).batch(1, job.config.train.global_batch, 0)
-    batches = micro_batches(rows, grid, job.seq_len, "")
+    batches = micro_batches(rows, grid, job.kernels, job.seq_len, "")
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     compose = trainer.compose
 
@@ -173,7 +173,9 @@ def _fake_peak(grid: Grid, job: Job) -> float:
         vars(store)["allocate"] = allocate_fake
         return compose(config, grid, dtype, store, *rest)
 
-    with patch.object(trainer, "compose", with_fake_store):
+    # The fake process group leaves garbage where the ranks would tell each other of failed kernels.
+    no_news = patch.object(Fallback, "agree")
+    with patch.object(trainer, "compose", with_fake_store), no_news:
         one = trainer.Trainer(job, grid)
     with fake, one.meter.counting():
         Pipeline(one.stages, grid, batches, one._objective.begin(1.0)[0]).run()

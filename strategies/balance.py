@@ -8,7 +8,6 @@ over all layers, so the stages pass a running tally along with the activation.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils.output_capturing import OutputRecorder
 
@@ -21,15 +20,26 @@ def coefficient(model: nn.Module) -> float | None:
     return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
 
 
+class _Router:
+    """Keeps one router's logits. A compiled layer can set an attribute without recompiling, where
+    it would be specialised on the length of a list."""
+
+    def __init__(self, router: nn.Module, index: int) -> None:
+        self.logits: Tensor | None = None
+        self._index = index
+        router.register_forward_hook(self._note)
+
+    def _note(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self.logits = output if isinstance(output, Tensor) else output[self._index]
+
+
 class Tally:
     """Watches a model's routers. A tally is [rows, 2, experts]: choices, and probabilities."""
 
     def __init__(self, model: Any, routers: dict[nn.Module, int]) -> None:
         self.experts: int = model.num_experts
         self._top_k: int = model.num_experts_per_tok
-        self._logits: list[Tensor] | None = None
-        for router, index in routers.items():
-            router.register_forward_hook(lambda _m, _a, out, index=index: self._note(out, index))
+        self._routers = [_Router(router, index) for router, index in routers.items()]
 
     @classmethod
     def of(cls, model: Any) -> "Tally | None":
@@ -51,20 +61,18 @@ class Tally:
         }
         return cls(model, routers) if routers else None
 
-    def _note(self, output: Any, index: int) -> None:
-        if self._logits is not None:  # else this is a recompute
-            self._logits.append(output if isinstance(output, Tensor) else output[index])
-
-    def start(self) -> None:
-        self._logits = []
+    def clear(self) -> None:
+        for router in self._routers:
+            router.logits = None
 
     def finish(self, real: Tensor) -> Tensor:
-        """The tally since `start`, over the tokens that `real` marks."""
-        seen, self._logits = self._logits or [], None
+        """The tally since `clear`, over the tokens that `real` marks."""
+        seen = [router.logits for router in self._routers if router.logits is not None]
+        self.clear()
         tally = torch.zeros(len(real), 2, self.experts, device=real.device)
         for logits in seen:
             odds = logits.view(*real.shape, self.experts).float().softmax(-1)
-            chosen = F.one_hot(odds.topk(self._top_k).indices, self.experts).sum(-2)
+            chosen = torch.zeros_like(odds).scatter_(-1, odds.topk(self._top_k).indices, 1.0)
             tally = tally + (torch.stack([chosen, odds], 2) * real[..., None, None]).sum(1)
         return tally
 

@@ -18,19 +18,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import IGNORED, balance, gradients, head, shrink
+from strategies import IGNORED, balance, gradients, shrink
 from strategies.batch import MicroBatch
 from strategies.blocks import find_blocks
 from strategies.compose import split_stage
 from strategies.errors import UserError
 from strategies.expert import find_experts
 from strategies.grid import Grid
+from strategies.kernels.options import KernelOptions
 from strategies.layout import Feature, Layout, portion
 from strategies.loss import losses
 from strategies.skeleton import build, find_layers, skeleton
 from strategies.stage import Stage
 from strategies.threads import on_threads, thread_grids
-from strategies.tuning import Tuning
+from strategies.verify import traits
 
 TOLERANCE = 1e-3
 """Of a gradient's error over its norm. Rounding gives about 1e-6, and a mistake about 1."""
@@ -80,13 +81,18 @@ class Support:
         parameters = self.reference.model.named_parameters() if self.reference else ()
         return frozenset(n for n, p in parameters if p.grad is None and "expert" not in n)
 
-    def tuning(self, *, packed: bool, own_loss: bool) -> Tuning:
-        """The shortcuts that are exact on this model."""
+    @_unnoticed()
+    def kernels(self, *, packed: bool, own_loss: bool) -> KernelOptions:
+        """Returns the fast paths that are exact on this model. Compiling is left off."""
         if not (reference := self.reference):
-            return Tuning()
-        with _unnoticed():
-            is_plain = head.is_plain(reference.model, reference.documents[0][None])
-        return Tuning(is_plain and not own_loss, packed and not self.refusal("by_document"))
+            return KernelOptions(packed=packed)
+        options = KernelOptions(
+            fused_loss=None if own_loss else traits.logit_transform(reference.model, self._config),
+            fused_attention=not self.refusal("by_document"),
+            grouped_experts=bool(find_experts(reference.model)),
+            packed=packed,
+        )
+        return traits.with_traits(options, reference.config, reference.documents[0][None])
 
     @cached_property
     @_unnoticed()
@@ -169,17 +175,15 @@ class Reference:
         cuts = {0, 1, 2, count // 2, count - 2, count - 1} if feature == "pp" else {0}
         bounds = [*sorted(cut for cut in cuts if 0 <= cut < count), count]
         layout = Layout(**LAYOUTS[feature], stages=tuple(b - a for a, b in pairwise(bounds)))
-        packed, tuning = (
-            feature in ("packing", "by_document"),
-            Tuning(by_document=feature == "by_document"),
-        )
+        packed = feature in ("packing", "by_document")
+        kernels = KernelOptions(fused_attention=feature == "by_document", grouped_experts=True)
         # The balancing loss is a sequence's, so packing rightly changes it.
         balanced = balance.coefficient(self.model) is not None and not packed
         if balanced != self.balanced:
             self._differentiate(balanced=balanced)
         grids = thread_grids(layout)
         models = [
-            [self._filled(i, grid, tuning) for i in range(len(layout.stages))] for grid in grids
+            [self._filled(i, grid, kernels) for i in range(len(layout.stages))] for grid in grids
         ]
         sums = on_threads(grids, lambda grid: self._run(models[grid.rank], grid, packed))
 
@@ -187,8 +191,8 @@ class Reference:
             raise UserError("it changes the loss")
         self._compare_gradients([stage for stages in models for stage in stages])
 
-    def _filled(self, index: int, grid: Grid, tuning: Tuning) -> Stage:
-        stage = split_stage(self.config, index, grid, torch.float32, None, tuning).eval()
+    def _filled(self, index: int, grid: Grid, kernels: KernelOptions) -> Stage:
+        stage = split_stage(self.config, index, grid, torch.float32, None, kernels).eval()
         stage.model.load_state_dict(dict(self.model.named_buffers()), strict=False)
         for weight in stage.weights:
             weight.put(torch.zeros(weight.parameter.shape))

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface
 
 from strategies import collectives, hooks
 from strategies.grid import Group
+from strategies.kernels.attention import attention_forward
 from strategies.stage import Stage
 
 IMPLEMENTATION = "context_parallel"
@@ -76,7 +77,7 @@ def _attend(
     group, attention = module.context_parallel
     heads, kv_heads = query.shape[1], key.shape[1]
     # Too few KV heads are repeated, and heads that do not go round are made up with zeros.
-    wanted = math.lcm(kv_heads, group.size)
+    wanted = math.lcm(int(kv_heads), group.size)
     repeats = (wanted if heads % wanted == 0 else heads) // kv_heads
     if repeats > 1:
         key, value = (tensor.repeat_interleave(repeats, 1) for tensor in (key, value))
@@ -84,9 +85,10 @@ def _attend(
         query, key, value = (F.pad(t, (0, 0, 0, 0, 0, spare)) for t in (query, key, value))
 
     query, key, value = (_trade(tensor, group) for tensor in (query, key, value))
-    local: nn.Module = copy.copy(module)
-    vars(local)["num_key_value_groups"] = query.shape[1] // key.shape[1]
-    output = attention(local, query, key, value, *args, **kwargs)[0]
+    if attention is not attention_forward:  # The others ask the module how heads are grouped.
+        module = copy.copy(module)
+        vars(module)["num_key_value_groups"] = query.shape[1] // key.shape[1]
+    output = attention(module, query, key, value, *args, **kwargs)[0]
     return _trade(output, group)[:, :, :heads].contiguous(), None
 
 

@@ -29,9 +29,13 @@ def split_experts(stage: Stage) -> None:
         plain = experts.is_concatenated and not experts.has_bias and not [*experts.children()][1:]
         if layout.tp > 1 and plain:
             _split_columns(stage, experts)
-        if any(size % 8 for weight in experts.parameters() for size in weight.shape[1:]):
-            experts.config = copy.copy(experts.config)  # the grouped kernel needs aligned rows
-            experts.config._experts_implementation_internal = "eager"
+        is_aligned = not any(size % 8 for p in experts.parameters() for size in p.shape[1:])
+        is_grouped = stage.kernels.grouped_experts and is_aligned
+        experts.config = copy.copy(experts.config)
+        experts.config._experts_implementation_internal = "grouped_mm" if is_grouped else "eager"
+        if stage.kernels.compile and (layout.ep > 1 or not is_grouped):
+            # Both read token counts on the host, and their shapes change in every step.
+            hooks.replace_forward(experts, hooks.uncompiled(experts.forward))
 
 
 def _send_tokens_to_experts(stage: Stage, experts: Any) -> None:
@@ -44,7 +48,9 @@ def _send_tokens_to_experts(stage: Stage, experts: Any) -> None:
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         chosen = top_k_index.flatten()
         by_expert, one_each = chosen.argsort(stable=True), [1] * group.size
-        leaving = chosen.bincount(minlength=total).view(group.size, -1)
+        # `bincount` would wait for the GPU. The sizes of the all-to-all are the one wait here.
+        leaving = chosen.new_zeros(total).scatter_add_(0, chosen, torch.ones_like(chosen))
+        leaving = leaving.view(group.size, -1)
         arriving = group.all_to_all(leaving, one_each, one_each)
         send, receive = torch.stack([leaving, arriving]).sum(2).tolist()
         tokens = hidden_states[by_expert // top_k_index.shape[1]]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from math import gcd
 from typing import Any
@@ -14,6 +14,9 @@ from torch import Tensor
 from strategies.layout import Layout, Position
 
 TIMEOUT = timedelta(minutes=30)
+# torch 2.13 has renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Group:
     ranks: tuple[int, ...]
     index: int
     process_group: Any
+    axis: str = ""
 
     @property
     def size(self) -> int:
@@ -35,13 +39,12 @@ class Group:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        dist.all_gather(list(whole.chunk(self.size)), tensor, group=self.process_group)
+        _all_gather(whole, tensor, group=self.process_group)
         return whole
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        parts = list(tensor.chunk(self.size))
-        mine = torch.empty_like(parts[0])
-        dist.reduce_scatter(mine, parts, group=self.process_group)
+        mine = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        _reduce_scatter(mine, tensor, group=self.process_group)
         return mine
 
     def all_to_all(self, tensor: Tensor, send: list[int], receive: list[int]) -> Tensor:
@@ -118,7 +121,8 @@ class Grid:
             mine, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout=TIMEOUT)
             ranks = next(ranks for ranks in partition if rank in ranks)
             formed[partition] = Group(ranks, ranks.index(rank), mine)
-        return cls(layout, rank, device, {axis: formed[sets] for axis, sets in axes.items()})
+        groups = {axis: replace(formed[sets], axis=axis) for axis, sets in axes.items()}
+        return cls(layout, rank, device, groups)
 
     @property
     def position(self) -> Position:

@@ -57,7 +57,8 @@ class Pipeline:
     def _forward(self, stage: Stage, task: Task) -> None:
         batch = self._batches[task.micro_batch]
         inputs = [tensor.requires_grad_() for tensor in _wait_for(self._arriving.pop(task, []))]
-        reseed(self._grid.device, batch.seed + stage.index)
+        if stage.kernels.has_dropout:
+            reseed(self._grid.device, batch.seed + stage.index)
         outputs = stage(batch, *inputs)
         if stage.is_last:
             outputs = [self._loss(batch, *outputs)]

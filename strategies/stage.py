@@ -17,10 +17,11 @@ from strategies.batch import Documents, MicroBatch
 from strategies.errors import UserError
 from strategies.grid import Grid
 from strategies.hooks import activation_in, replace_forward
+from strategies.kernels.attention import has_flash
+from strategies.kernels.options import KernelOptions
 from strategies.linear import Owed
 from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
-from strategies.tuning import Tuning
 from strategies.weights import Weights
 
 
@@ -74,6 +75,15 @@ def trace(config: Any) -> Outline:
     raise UserError("its layers do not hand one activation from each to the next")
 
 
+def without_layers(config: Any) -> Any:
+    """Returns the model at its real sizes, with zeros for weights and layers that do nothing."""
+    model, extras = skeleton(config).eval(), trace(config).extras
+    Weights(model).drop(model.modules(), torch.device("cpu"), torch.float32)
+    for layer in find_layers(model)[1]:
+        replace_forward(layer, lambda *a, **k: _as_layer_output(activation_in(a, k), extras))
+    return model
+
+
 def _trace(model: nn.Module, extras: int | None) -> Outline:
     Weights(model).drop(model.modules(), torch.device("cpu"), torch.float32)
     entry: set[str] = set()
@@ -109,7 +119,7 @@ class Stage(nn.Module):
         grid: Grid,
         dtype: torch.dtype,
         lora: Lora | None,
-        tuning: Tuning,
+        kernels: KernelOptions,
     ) -> None:
         super().__init__()
         self.model = skeleton(config)
@@ -118,7 +128,7 @@ class Stage(nn.Module):
         self.weights = Weights(self.model)
         self.fixed = {w for w in self.weights if lora and not is_adapter(w.name)}
         """The weights under adapters. They have no master, and are no part of the run's state."""
-        self.tuning = tuning
+        self.kernels, self._has_flash = kernels, has_flash(grid.device, dtype)
         self.index, self.grid, self.dtype = index, grid, dtype
         self.is_first, self.is_last = index == 0, index == len(grid.layout.stages) - 1
         every_layer = find_layers(self.model)[1]
@@ -189,9 +199,11 @@ class Stage(nn.Module):
         """Returns the activation or, at the end, the logits or their loss. Then any tally."""
         self.batch, self._received = batch, received[0] if received else None
         if self._tally:
-            self._tally.start()
+            self._tally.clear()  # A recompute has noted its logits too.
         try:
-            documents = batch.documents if self.tuning.by_document else None
+            documents = None
+            if self.kernels.fused_attention:
+                documents = batch.documents.with_flash(self._has_flash)
             output = call(self.model, batch.ids, batch.positions, documents).logits
         except Stop as stop:
             output = stop.activation if self.is_last else stop.activation.to(self.dtype)

@@ -48,7 +48,9 @@ def sum_gradients_under(stage: Stage, module: nn.Module, spare: tuple[Any, ...] 
 
 
 def _split_block(stage: Stage, block: Block, *, is_layer: bool) -> None:
-    next_masks = partial(dropout.next_masks, stage.grid.device, stage.grid["tp"])
+    def next_masks(*, differ: bool) -> None:
+        if stage.kernels.has_dropout:  # Reseeding would split a compiled layer's graph.
+            dropout.next_masks(stage.grid.device, stage.grid["tp"], differ=differ)
 
     def enter(tensor: Tensor) -> Tensor:
         next_masks(differ=not block.gathered)

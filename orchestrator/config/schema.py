@@ -78,7 +78,12 @@ class TrainConfig:
     max_minutes: Positive | None = key(None, "Save and stop after this long")
     eval_every_steps: Natural | Auto = key("auto", "And at the last. auto: a tenth of the run")
     loss: str | None = key(None, "The import path of a loss of your own")
-    compile: bool = key(False, "Compile each layer with torch.compile")
+    compile: bool | Auto = key(
+        "auto", "Compile each layer. auto: on real GPUs, if the run is long enough to repay it"
+    )
+    kernels: Literal["auto", "reference"] = key(
+        "auto", "reference turns every fast path off, and runs the plain code of torch"
+    )
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,8 @@ def _try(job: Job, crew: Crew, estimate: Estimate, display: Display) -> Trial:
 
     layout = estimate.layout
     display.say(f"{layout}, micro-batch {layout.micro_batch}", "Timing")
-    job = replace(job, config=policy.with_precision(job.config, estimate.nodes))
+    config = policy.with_precision(job.config, estimate.nodes)
+    job = replace(job, config=config, kernels=estimate.work.kernels)
     trial = Trial(layout, estimate.step_seconds)
     failure, result = crew.staff(estimate.nodes), None
     if not failure:

@@ -38,6 +38,7 @@ def plan(config: Config) -> Plan:
     model = find_config(config.model)
     config = changed(config, {"data.seq_len": sequence_length(config, model)})
     work, warning = preview(config, model)
+    work = replace(work, steps=_steps(config))
     nodes = described or _nodes_at_hand(config)
     try:
         found = choose(work, nodes, config.strategy, RUNNERS_UP)
@@ -47,7 +48,7 @@ def plan(config: Config) -> Plan:
         found = error.nearest
     if found.nodes[0].virtual:
         warning += " To plan for real GPUs, set cluster.gpu."
-    return replace(found, steps=_steps(config), reason=found.reason + warning)
+    return replace(found, steps=work.steps, reason=found.reason + warning)
 
 
 def _nodes_at_hand(config: Config) -> list[Node]:

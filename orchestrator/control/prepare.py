@@ -25,7 +25,7 @@ from orchestrator.state.shelf import Shelf, checkpoint_in
 from orchestrator.state.start import Start
 from strategies import UserError
 from strategies.check import Support
-from strategies.tuning import Tuning
+from strategies.kernels.options import KernelOptions
 
 DEMONSTRATION_STEPS = 60
 LONGEST_DEFAULT_SEQUENCE = 1024
@@ -35,6 +35,8 @@ def prepare(config: Config, model: Model, folder: RunFolder, display: Display | 
     config = changed(config, {"run.dir": str(folder.home)} | _settled(config, model))
     if config.train.loss:
         imported("train.loss", config.train.loss)
+    if config.train.precision == "fp8" and not importlib.util.find_spec("torchao"):
+        raise UserError("train.precision=fp8 needs torchao. Install it with: pip install torchao")
     shelf = open_shelf(config, folder)
     shelf.discard_drafts()  # of a driver that was killed
     start = start_of(config, model, folder, shelf)
@@ -45,18 +47,22 @@ def prepare(config: Config, model: Model, folder: RunFolder, display: Display | 
     folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
     rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
-    tuning = tuning_of(config, model.support, packed=tokens.is_packed)
-    return Job(
-        config, start, tokens.trained, steps, shelf, model.support.unused(), tokens.held_out, tuning
+    kernels = kernels_of(config, model.support, packed=tokens.is_packed)
+    frozen = model.support.unused()
+    return Job(config, start, tokens.trained, steps, shelf, frozen, tokens.held_out, kernels)
+
+
+def kernels_of(config: Config, support: Support, *, packed: bool) -> KernelOptions:
+    """With `train.compile=auto` nothing is compiled yet. Each plan decides that."""
+    train, fp8 = config.train, config.train.precision == "fp8"
+    if train.kernels == "reference":
+        return KernelOptions(fp8=fp8, packed=packed)
+    found = support.kernels(packed=packed, own_loss=bool(train.loss))
+    # A user's own loss may draw random numbers too.
+    has_dropout = found.has_dropout or bool(
+        train.loss or (config.lora.rank and config.lora.dropout)
     )
-
-
-def tuning_of(config: Config, support: Support, *, packed: bool) -> Tuning:
-    train = config.train
-    if train.precision == "fp8" and not importlib.util.find_spec("torchao"):
-        raise UserError("train.precision=fp8 needs torchao. Install it with: pip install torchao")
-    found = support.tuning(packed=packed, own_loss=bool(train.loss))
-    return replace(found, compile=train.compile, fp8=train.precision == "fp8")
+    return replace(found, compile=train.compile is True, fp8=fp8, has_dropout=has_dropout)
 
 
 def start_of(config: Config, model: Model, folder: RunFolder, shelf: Shelf) -> Start:

@@ -28,6 +28,11 @@ class Row(NamedTuple):
         return int((self.labels != IGNORED).sum())
 
 
+def document_lengths(rows: Sequence[Row]) -> NDArray[np.int64]:
+    positions = np.concatenate([row.positions for row in rows])
+    return np.diff(np.flatnonzero(positions == 0), append=len(positions))
+
+
 class Sequences:
     """A token cache, opened for reading."""
 

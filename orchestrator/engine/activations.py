@@ -1,8 +1,10 @@
 """What a model's forward pass keeps for its backward pass, counted on tensors that hold no data."""
 
 import logging
+import sys
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,9 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from orchestrator.planner.shape import Activations
 from strategies import hooks
 from strategies.batch import Documents
-from strategies.blocks import find_blocks
-from strategies.documents import attend_by_document
+from strategies.blocks import FUSED_GATE_UP, find_blocks
 from strategies.expert import find_experts
+from strategies.kernels.attention import use_fused_attention
+from strategies.kernels.options import KernelOptions
 from strategies.skeleton import find_layers
 from strategies.stage import call
 
@@ -25,41 +28,49 @@ TOKENS = 251
 
 
 def trace_activations(
-    model: Any, *, masked: bool, by_document: bool
-) -> dict[int, Activations] | None:
-    """By the bytes of a number. None for a family whose forward pass needs the numbers."""
-    logging.getLogger(FakeTensorMode.__module__).setLevel(
-        logging.CRITICAL
-    )  # it logs what it raises
+    model: Any, *, masked: bool, kernels: KernelOptions
+) -> dict[tuple[int, bool], Activations] | None:
+    """The keys are the bytes of a number, and whether the layers are compiled.
+
+    It returns None for a family whose forward pass needs the numbers.
+    """
+    # The mode logs each error that it raises.
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
+    documents = None
     try:
+        if kernels.fused_attention:
+            use_fused_attention(model)
+            documents = Documents.of(torch.arange(TOKENS)[None], sys.maxsize, packed=kernels.packed)
         with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-            documents = Documents((100, TOKENS - 100)) if by_document else None
-            if by_document:
-                attend_by_document(model)
             tracer = _Tracer(model, masked=masked)
             with saved_tensors_hooks(tracer.count, lambda tensor: tensor):
                 call(model, torch.ones(1, TOKENS, dtype=torch.long), None, documents)
     except Exception:
         return None
-    return {number: tracer.activations(number) for number in (2, 4)}
+    return {key: tracer.activations(*key) for key in product((2, 4), (False, True))}
 
 
 class _Tracer:
-    """Runs in bf16, and each kind of layer only once."""
+    """Runs in bf16, and each kind of layer only once.
+
+    It also counts what a compiled layer would keep. That computes norms and activation functions
+    again in its backward pass, so it keeps only their inputs.
+    """
 
     def __init__(self, model: Any, *, masked: bool) -> None:
         self._masked, self._vocabulary = masked, model.config.get_text_config().vocab_size
         self._width = model.get_input_embeddings().weight.shape[1]
-        self._numbers: dict[str, float] = defaultdict(float)
-        self._other_bytes: dict[str, float] = defaultdict(float)
-        self._seen: dict[int, Any] = {}
+        self._numbers: dict[tuple[str, bool], float] = defaultdict(float)
+        self._other_bytes: dict[tuple[str, bool], float] = defaultdict(float)
+        self._seen: dict[tuple[int, bool], Any] = {}
+        self._in_norm = False
         self._places, self._weight = ["ends"], 1.0
         self._outputs: dict[Any, Any] = {}
         for module in model.modules():
             for name, p in module.named_parameters(recurse=False):
                 fake = nn.Parameter(torch.empty(p.shape, dtype=torch.bfloat16), p.requires_grad)
                 setattr(module, name, fake)
-                self._is_new(fake)
+                self._ignore(fake)
 
         layers = find_layers(model)[1]
         kinds = [(type(layer), *(p.shape for p in layer.parameters())) for layer in layers]
@@ -73,13 +84,34 @@ class _Tracer:
             for block in (*blocks, *find_experts(layer)):
                 place = "inside" if block in blocks else "experts"
                 hooks.replace_forward(block, partial(self._block, block.forward, place))
+            self._watch_pointwise(layer)
+
+    def _watch_pointwise(self, layer: nn.Module) -> None:
+        for module in layer.modules():
+            if "Norm" in type(module).__name__:
+                hooks.replace_forward(module, partial(self._norm, module.forward))
+            is_gated = any(hasattr(module, name) for name in ("gate_proj", *FUSED_GATE_UP))
+            for name, child in module.named_children():
+                if is_gated and name.startswith("act"):
+                    hooks.after(child, self._gate)
+
+    def _norm(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        self._count(hooks.activation_in(args, kwargs), compiled=True)
+        self._in_norm = True
+        output = forward(*args, **kwargs)
+        self._in_norm = False
+        return output
+
+    def _gate(self, tensor: Tensor) -> Tensor:
+        self._is_new(tensor, compiled=True)
+        return tensor
 
     def _layer(self, forward: Any, kind: Any, share: float, *args: Any, **kwargs: Any) -> Any:
         if kind not in self._outputs:
             args, kwargs = tree_map_only(Tensor, self._without_mask, (args, kwargs))
             for tensor in tree_leaves((args, kwargs)):  # rotations are shared by all layers
                 if isinstance(tensor, Tensor) and tensor is not hooks.activation_in(args, kwargs):
-                    self._is_new(tensor)
+                    self._ignore(tensor)
             self._places, self._weight = ["between"], share
             self._outputs[kind] = forward(*args, **kwargs)
             self._places, self._weight = ["ends"], 1.0
@@ -102,15 +134,25 @@ class _Tracer:
         self._places[-1] = "between"
         return tensor
 
-    def _is_new(self, tensor: Tensor) -> bool:
+    def _ignore(self, tensor: Tensor) -> None:
+        for compiled in (False, True):
+            self._is_new(tensor, compiled=compiled)
+
+    def _is_new(self, tensor: Tensor, *, compiled: bool) -> bool:
         storage = tensor.untyped_storage()
-        is_new = id(storage) not in self._seen
-        self._seen[id(storage)] = storage
+        is_new = (id(storage), compiled) not in self._seen
+        self._seen[id(storage), compiled] = storage
         return is_new
 
     def count(self, tensor: Tensor) -> Tensor:
-        if not self._is_new(tensor):
-            return tensor
+        self._count(tensor, compiled=False)
+        if not self._in_norm:
+            self._count(tensor, compiled=True)
+        return tensor
+
+    def _count(self, tensor: Tensor, *, compiled: bool) -> None:
+        if not self._is_new(tensor, compiled=compiled):
+            return
         place, size = self._places[-1], tensor.untyped_storage().nbytes() / TOKENS
         if tensor.shape[-2:] == (TOKENS, TOKENS):
             place, size = "scores" if size > 4 * TOKENS else "mask", size / TOKENS
@@ -119,11 +161,10 @@ class _Tracer:
         elif place == "experts":  # tokens on their way to and from them are not split
             place = "entering" if tensor.shape[-1:] == (self._width,) else "inside"
         if tensor.dtype == torch.bfloat16:
-            self._numbers[place] += size * self._weight / 2
+            self._numbers[place, compiled] += size * self._weight / 2
         else:
-            self._other_bytes[place] += size * self._weight
-        return tensor
+            self._other_bytes[place, compiled] += size * self._weight
 
-    def activations(self, number: int) -> Activations:
-        places = Activations._fields
-        return Activations(*(self._numbers[p] * number + self._other_bytes[p] for p in places))
+    def activations(self, number: int, compiled: bool) -> Activations:
+        keys = [(place, compiled) for place in Activations._fields]
+        return Activations(*(self._numbers[key] * number + self._other_bytes[key] for key in keys))

@@ -10,7 +10,7 @@ from orchestrator.config.places import is_url
 from orchestrator.config.schema import Config
 from orchestrator.state.manifest import Progress
 from orchestrator.state.shelf import Shelf
-from strategies.tuning import Tuning
+from strategies.kernels.options import FastPath, KernelOptions
 
 if TYPE_CHECKING:
     from orchestrator.state.start import Start
@@ -28,7 +28,7 @@ class Job:
     frozen: frozenset[str]
     """Parameters that get no gradient, and so must not decay either."""
     held_out: Path | None = None
-    tuning: Tuning = Tuning()
+    kernels: KernelOptions = KernelOptions()
 
     @property
     def model(self) -> Any:
@@ -115,13 +115,20 @@ class Unprotected:
 
 
 @dataclass(frozen=True)
+class KernelsDropped:
+    """Fast paths that failed on some rank, with the reasons. No rank uses them any more."""
+
+    reasons: dict[FastPath, str]
+
+
+@dataclass(frozen=True)
 class Straggling:
     rank: int
     ratio: float
     """Of its time to that of its peers."""
 
 
-Report = Ready | Stepped | Saved | Unsaved | Protected | Unprotected | Straggling
+Report = Ready | Stepped | Saved | Unsaved | Protected | Unprotected | KernelsDropped | Straggling
 
 
 class Halted(Exception):

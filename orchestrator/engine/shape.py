@@ -9,13 +9,13 @@ from orchestrator.engine.activations import trace_activations
 from orchestrator.planner.shape import ModelShape
 from strategies.blocks import Block, find_blocks, output_dim
 from strategies.expert import find_experts
+from strategies.kernels.options import KernelOptions
 from strategies.lora import Lora, is_adapter
 from strategies.skeleton import find_layers, skeleton
-from strategies.tuning import Tuning
 
 
 def shape_of(
-    config: Any, *, masked: bool, lora: Lora | None = None, tuning: Tuning = Tuning()
+    config: Any, *, masked: bool, lora: Lora | None = None, kernels: KernelOptions = KernelOptions()
 ) -> ModelShape:
     """`masked`: attention is given a mask, as it is for packed documents."""
     model, text = skeleton(config), config.get_text_config()
@@ -51,10 +51,21 @@ def shape_of(
         in_experts=sum(map(_size, experts)),
         active=tuple(map(active, layers)) if experts else None,
         adapters=sum(p.numel() for name, p in model.named_parameters() if is_adapter(name)),
-        fused_loss=tuning.fused_loss,
+        fused_loss=kernels.fused_loss is not None,
         # Last, as it changes the model.
-        traced=trace_activations(model, masked=masked, by_document=tuning.by_document),
+        traced=trace_activations(model, masked=masked, kernels=kernels),
     )
+
+
+def attention_windows(config: Any) -> list[int | None]:
+    """Returns the sliding window of each layer that has attention, or None for one without."""
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None)
+    windows = {"full_attention": None, "attention": None, "sliding_attention": window}
+    windows["chunked_attention"] = getattr(text, "attention_chunk_size", None)
+    if kinds := getattr(text, "layer_types", None):
+        return [windows[kind] for kind in kinds if kind in windows]
+    return [window] * getattr(text, "num_hidden_layers", 0)
 
 
 def _size(module: nn.Module) -> int:

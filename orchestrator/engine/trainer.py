@@ -14,11 +14,14 @@ from torch import Tensor
 from orchestrator.data.sequences import Sequences
 from orchestrator.engine import optimizer
 from orchestrator.engine.batches import micro_batches, rows_of_step
+from orchestrator.engine.fallback import Fallback
 from orchestrator.engine.job import Halted, Job
 from orchestrator.engine.memory import meter_for
 from orchestrator.engine.model import DTYPES
 from orchestrator.engine.objective import Objective
 from orchestrator.engine.pace import Pace
+from orchestrator.engine.shape import attention_windows
+from orchestrator.planner.shape import attended_pairs
 from orchestrator.state.boxes import MODEL, Box
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.manifest import Progress
@@ -55,14 +58,16 @@ class Trainer:
         self.is_intact = False
         """Whether the boxes hold exactly the state after `progress.step`."""
         self.paces: list[tuple[float, float]] = []
-        sequences = Sequences(job.tokens, job.config.data.weights)
-        self._rows_of = lru_cache(1)(partial(rows_of_step, job, sequences, grid))
         config, offloaded = job.config, grid.layout.offload != "none"
+        dtype = DTYPES[config.train.precision]
+        self.fallback = Fallback(job.kernels, grid, dtype, self.tell_all)
+        self._kernels = kernels = self.fallback.kernels
+        sequences = Sequences(job.tokens, job.config.data.weights)
+        self._rows_of = lru_cache(1)(partial(rows_of_step, job, sequences, grid, kernels))
         self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
         self._scaled = config.train.precision == "fp16"
         self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
-        dtype = DTYPES[config.train.precision]
-        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora, job.tuning)
+        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora, kernels)
         weights = [(w, w in stage.fixed) for stage in self.stages for w in stage.weights]
         self.shards = [optimizer.Shard(weight, store) for weight, fixed in weights if not fixed]
         self._fixed = [
@@ -74,6 +79,7 @@ class Trainer:
         if not offloaded:
             self.meter.adopt(w.parameter for w, _ in weights if w.master is not None)
             self.meter.adopt(box.data for box in (*self.boxes(), *self._fixed))
+        self._windows = attention_windows(job.model)
         self._pace = Pace(self.stages[0])
         self._objective = Objective(job, self.stages[-1], self.meter.sample)
         for stage in self.stages:
@@ -137,7 +143,7 @@ class Trainer:
     def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
         started = time.perf_counter()
         optim, step, scale = self.job.config.optim, self.progress.step + 1, self.progress.loss_scale
-        batches, rows, tokens, targets = self._rows_of(step, scale)
+        batches, rows, tokens, targets, lengths = self._rows_of(step, scale)
 
         objective, sums = self._objective.begin(scale / rows)
         Pipeline(self.stages, self.grid, batches, objective).run()
@@ -146,9 +152,10 @@ class Trainer:
         # The step's one wait for the device. Past it, every collective of the step has finished,
         # so a failed one cannot leave garbage in the weights.
         measures = self.meter.take_peak(), self._pace.seconds, self._pace.tokens
-        loss, aux_loss, counted, squares, peaks, times, sizes, *requests = self.tell_all(
-            *sums, squared_norm, *measures, *asked
+        loss, aux_loss, counted, squares, peaks, times, sizes, news, *requests = self.tell_all(
+            *sums, squared_norm, *measures, self.fallback.has_news, *asked
         )
+        self.fallback.agree(news)
         self.paces = list(zip(times, sizes, strict=True))
         self._pace.end_step()
 
@@ -177,6 +184,7 @@ class Trainer:
             "tokens_per_second": tokens / seconds,
             "gpus": self.grid.layout.gpus,
             "peak_memory_gib": max(peaks) / 2**30,
+            "attended_pairs": attended_pairs(lengths, self._windows),
         }
         if self._objective.balance is not None:
             metrics["aux_loss"] = sum(aux_loss) / rows
@@ -193,7 +201,7 @@ class Trainer:
             stage.eval()
         for rows in held_out.in_order(self.job.config.train.global_batch):
             targets += sum(row.targets for row in rows)
-            batches = micro_batches(rows, self.grid, self.job.seq_len, "")
+            batches = micro_batches(rows, self.grid, self._kernels, self.job.seq_len, "")
             Pipeline(self.stages, self.grid, batches, objective).run_forward()
         for stage in self.stages:
             stage.train()

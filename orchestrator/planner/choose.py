@@ -1,7 +1,9 @@
 """Choosing a layout and its placement: the fastest that fits, inside the preset and the pins."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import inf
 
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.planner import advice, rules
@@ -14,6 +16,9 @@ from orchestrator.planner.search import Search
 from orchestrator.planner.shape import Workload
 from strategies import UserError
 from strategies.layout import Feature
+
+WORTH_COMPILING_SECONDS = 120
+"""Compiling takes up to about 40 s, and is expected to save a third of each step or more."""
 
 
 class ClusterTooSmall(UserError):
@@ -39,6 +44,28 @@ def choose(
     advise: bool = True,
 ) -> Plan:
     """Pins are obeyed, or refused with a `UserError`. Advice takes some tenths of a second."""
+    is_virtual = all(node.virtual for node in nodes)
+    if is_virtual and any(node.gpu_memory < inf for node in nodes):
+        # The cap on a virtual GPU's memory has to see every operation.
+        work = replace(work, kernels=replace(work.kernels, compile=False))
+    if is_virtual or not work.may_compile:
+        return _choose(work, nodes, strategy, runners_up, advise=advise)
+    compiled = replace(work, kernels=replace(work.kernels, compile=True))
+    plan = _choose(compiled, nodes, strategy, runners_up, advise=advise)
+    if work.steps and work.steps * plan.estimate.step_seconds < WORTH_COMPILING_SECONDS:
+        with suppress(NothingFits):  # Uncompiled layers keep more activations.
+            return _choose(work, nodes, strategy, runners_up, advise=False)
+    return plan
+
+
+def _choose(
+    work: Workload,
+    nodes: Sequence[Node],
+    strategy: StrategyConfig,
+    runners_up: int,
+    *,
+    advise: bool,
+) -> Plan:
     least = rules.least_degrees(strategy)
     if problem := rules.against_model(least, work, strategy):
         raise UserError(problem)

@@ -47,3 +47,13 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants()
+COMPILED = {
+    "matmul_flops_per_byte": 900.0,
+    "width_passes": 45.0,
+    "logit_bytes": 12.0,
+    "launch_seconds": 0.003,
+}
+"""These take the place of the fitted constants where layers are compiled on a real GPU. They come
+from the profiles of a prototype on one H100, and `python -m benchmarks.gpu` checks them."""
+CUDNN_FLOPS_PER_BYTE = 160.0
+"""This is `attention_flops_per_byte` for whole rows in that profile."""

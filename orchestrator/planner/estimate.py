@@ -88,13 +88,24 @@ class Estimate:
         return self.work.global_batch * self.work.seq_len / self.step_seconds
 
     def mfu(self, tokens_per_second: float) -> float:
-        """The model's own arithmetic over the GPUs' peak. Recompute and masked pairs aside."""
-        model, floor = self.work.model, self.pool.floor
-        weights = sum(model.active or model.layers) + model.width * model.vocabulary
-        attention = 6 * len(model.layers) * model.attention_width * self.work.seq_len
+        """Returns the share of the GPUs' peak that this speed needs, on the run's typical rows."""
+        model, row = self.work.model, self.work.typical_row
+        flops = model.flops(1, row.targets, row.keys * len(model.layers))
+        return flops * tokens_per_second / self.peak_flops
+
+    @property
+    def peak_flops(self) -> float:
+        """The operations a second of all the GPUs, in the run's precision."""
+        floor = self.pool.floor
         is_half = self.work.number(virtual=floor.virtual) == 2
-        peak = self.layout.gpus * (floor.speeds.tensor if is_half else floor.speeds.fp32)
-        return ((4 if model.adapters else 6) * weights + attention) * tokens_per_second / peak
+        return self.layout.gpus * (floor.speeds.tensor if is_half else floor.speeds.fp32)
+
+    @property
+    def kernels(self) -> dict[str, Any]:
+        """Says what runs for attention and the loss, and whether the layers are compiled."""
+        options, cuda = self.work.kernels, not self.pool.floor.virtual
+        flash = self.work.precision != "fp32" and all(node.bf16 for node in self.nodes)
+        return options.summary(options.attention_kernel(cuda=cuda, flash=flash))
 
     @property
     def links(self) -> Links:

@@ -5,16 +5,29 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.planner.layouts import Array, Layouts
-from strategies.tuning import LOGITS_AT_ONCE, MOST_CHUNKS
+from orchestrator.planner.shape import Activations
+from strategies.kernels.options import LOGITS_PER_CHUNK, MAX_CHUNKS
 
 
 class Kept:
     def __init__(self, layouts: Layouts, *, virtual: bool) -> None:
         self.c, self.model, self._virtual = layouts, layouts.work.model, virtual
         self.number = layouts.work.number(virtual=virtual)
-        self._each = self.model.activations(self.number)
+        self._each = self._activations()
         self.tokens = np.minimum(layouts.micro_batch, layouts.rows) * layouts.work.seq_len
         self.own_tokens = self.tokens / layouts.cp
+
+    def _activations(self) -> Activations:
+        kernels, each = self.c.work.kernels, self.model.activations(self.number)
+        if kernels.compile:
+            pairs = zip(self.model.activations(self.number, compiled=True), each, strict=True)
+            each = Activations._make(np.where(self.c.is_compiled, *pair) for pair in pairs)
+        # On CUDA, `transformers` hands grouped heads in fp32 to the kernel that keeps all scores.
+        heads = max((heads for heads, kv_heads in self.model.heads if heads > kv_heads), default=0)
+        is_quadratic = self.number == 4 and not self._virtual and not kernels.fused_attention
+        if is_quadratic and not np.any(each.mask) and not np.any(each.scores):
+            each = each._replace(scores=4 * heads)
+        return each
 
     @cached_property
     def all_in_flight(self) -> Array:
@@ -90,12 +103,13 @@ class Kept:
         waiting = count * (4 + self._each.logit) * others
         copy = 0 if self._virtual else self.number % 4  # CUDA's logsumexp makes one more
         in_loss = np.where(c.tp == 1, 12, 8 + copy) + self._each.logit
-        # The fused loss holds a chunk in fp32 and as it is multiplied, and its results.
-        chunk = count / np.minimum(count // LOGITS_AT_ONCE + 1, MOST_CHUNKS)
+        # The fused loss holds a chunk of logits and its results. Uncompiled, it adds an fp32 copy.
+        chunk = count / np.minimum(count // LOGITS_PER_CHUNK + 1, MAX_CHUNKS)
         hidden = 3 * self.own_tokens * self.model.width * c.share.has_head
-        fused = chunk * (4 + self.number % 4) + (hidden + self.head_gradient) * self.number
-        is_fused = self.model.fused_loss & (c.pp_schedule != "gpipe")
-        return np.where(is_fused, fused, waiting + count * in_loss), waiting
+        each = self.number if c.work.kernels.compile else 4 + self.number % 4
+        if self.model.fused_loss:
+            return chunk * each + (hidden + self.head_gradient) * self.number, 0 * waiting
+        return waiting + count * in_loss, waiting
 
     @cached_property
     def head_gradient(self) -> Array:

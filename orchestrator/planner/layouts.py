@@ -71,6 +71,11 @@ class Layouts:
         return (self.shards == 1) & (self.zero < 3) & (self.offload == "none")
 
     @cached_property
+    def is_compiled(self) -> Array:
+        """Zero-bubble breaks a layer's graph at every projection, so it counts as uncompiled."""
+        return np.where(self.pp_schedule == "zero_bubble", False, self.work.kernels.compile)
+
+    @cached_property
     def expert_shards(self) -> Array:
         return np.maximum(self.shards // np.gcd(self.shard, self.ep), 1)
 

@@ -1,10 +1,15 @@
 """What the planner knows of the model, and of the work that it is to do."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from strategies.kernels.options import KernelOptions
 from strategies.layout import Feature
 
 
@@ -53,8 +58,8 @@ class ModelShape:
     """Parameters, in all layers."""
     active: tuple[int, ...] | None = None
     """With experts: the parameters of each layer that one token goes through."""
-    traced: Mapping[int, Activations] | None = None
-    """By the bytes of a number."""
+    traced: Mapping[tuple[int, bool], Activations] | None = None
+    """By the bytes of a number, and by whether the layers are compiled."""
     fused_loss: bool = False
     adapters: int = 0
     """Under LoRA, the parameters that are trained. They count among those of the layers."""
@@ -81,10 +86,38 @@ class ModelShape:
     def kv_heads(self) -> int:
         return min((kv_heads for _, kv_heads in self.heads), default=0)
 
-    def activations(self, number: int) -> Activations:
+    def activations(self, number: int, *, compiled: bool = False) -> Activations:
         if self.traced:
-            return self.traced[number]
+            return self.traced[number, compiled]
         return Activations.typical(self.width, self.columns, number)
+
+    def flops(self, tokens: float, targets: float, pairs: float) -> float:
+        """Counts the arithmetic that a step needs. Padding, recompute and masked pairs are left out.
+
+        `pairs` are the pairs of a query and a key that attend, summed over the layers.
+        """
+        through_head = targets if self.fused_loss else tokens
+        weights = tokens * sum(self.active or self.layers)
+        weights += through_head * self.width * self.vocabulary
+        return (4 if self.adapters else 6) * weights + 12 * self.attention_width * pairs
+
+
+def attended_pairs(lengths: NDArray[Any], windows: Iterable[int | None]) -> int:
+    """Counts the pairs in documents of these lengths, over layers with these sliding windows."""
+    total = 0
+    for window, layers in Counter(windows).items():
+        seen = np.minimum(lengths, window) if window else lengths
+        total += layers * int((seen * (seen + 1) // 2 + (lengths - seen) * seen).sum())
+    return total
+
+
+class RowSample(NamedTuple):
+    """What some of a run's rows are like."""
+
+    targets: float
+    """The share of the tokens that are targets."""
+    keys: float
+    """The number of tokens that a token attends to, averaged over tokens and layers."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +131,17 @@ class Workload:
     most_gpus: float = inf
     disk: float = inf
     """The bytes that are free for offload."""
+    kernels: KernelOptions = KernelOptions()
+    may_compile: bool = False
+    """`train.compile=auto` has left it to the planner to set `kernels.compile`."""
+    steps: int | None = None
+    """The length of the whole run, where it is known."""
+    sample: RowSample | None = None
+    """Without one, each row is taken for a single document in which every token is a target."""
+
+    @property
+    def typical_row(self) -> RowSample:
+        return self.sample or RowSample(1.0, self.seq_len / 2)
 
     def number(self, *, virtual: bool) -> int:
         """The bytes of a number in the arithmetic."""

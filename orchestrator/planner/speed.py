@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.planner.constants import FITTED, Constants
+from orchestrator.planner.constants import COMPILED, CUDNN_FLOPS_PER_BYTE, FITTED, Constants
 from orchestrator.planner.layouts import Array, Layouts
 from orchestrator.planner.links import Links
 from orchestrator.planner.placement import Floor
@@ -15,6 +15,8 @@ ADAM_BYTES = 32
 """Read and written for each parameter, by the norm and the update."""
 GLOO_SECONDS = 1e-3
 """That a collective takes between virtual GPUs, however small it is."""
+ATTENTION_BLOCK = 128
+"""Kernels work on blocks of this many keys, so on average half a block is computed in vain."""
 FORWARD = 1 / 3
 """Its share of a layer's two passes."""
 
@@ -47,6 +49,14 @@ class Speed:
         self.number = layouts.work.number(virtual=floor.virtual)
         self.links = Links(layouts, floor.speeds, k)
         self.tokens = layouts.rows / layouts.micro_batches * layouts.work.seq_len / layouts.cp
+
+    def _constant(self, name: str) -> Array | float:
+        """Returns one of the constants that compiling changes."""
+        if self._floor.virtual or not self.c.work.kernels.compile:
+            return float(getattr(self.k, name))
+        if name in ("matmul_flops_per_byte", "logit_bytes"):  # A graph break leaves these alone.
+            return COMPILED[name]
+        return np.where(self.c.is_compiled, COMPILED[name], getattr(self.k, name))
 
     def step(self) -> Time:
         c, slowest = self.c, self._slowest_stage
@@ -115,7 +125,8 @@ class Speed:
     @cached_property
     def _issuing(self) -> Array:
         c, k = self.c, self.k
-        seconds = k.launch_seconds + 2 * self._collectives * k.collective_launch_seconds
+        seconds = self._constant("launch_seconds")
+        seconds = seconds + 2 * self._collectives * k.collective_launch_seconds
         seconds = seconds + k.lockstep_seconds * (c.tp - 1) * (self.links.pp.nodes > 1)
         third_pass = (c.pp_schedule == "zero_bubble") & (c.pp > 1)
         return seconds * (1 + FORWARD * (c.recompute != "none") + FORWARD * third_pass)
@@ -130,8 +141,9 @@ class Speed:
     def _head(self) -> Array:
         words = self.model.vocabulary / self.c.tp
         weights = words * self.model.width
-        moved = self.k.logit_bytes * words * self.tokens + self._weight_bytes * weights
-        return self._product(self._flops * weights * self.tokens) + moved / self.speeds.memory
+        tokens = self.tokens * (self.c.work.typical_row.targets if self.model.fused_loss else 1)
+        moved = self._constant("logit_bytes") * words * tokens + self._weight_bytes * weights
+        return self._product(self._flops * weights * tokens) + moved / self.speeds.memory
 
     @cached_property
     def _activation(self) -> Array:
@@ -156,7 +168,8 @@ class Speed:
 
     def _product(self, flops: Array, flops_per_byte: float | None = None) -> Array:
         peak = self.speeds.tensor if self.number == 2 else self.speeds.fp32
-        moved = flops / (flops_per_byte or self.k.matmul_flops_per_byte) * self.number / 2
+        per_byte = flops_per_byte or self._constant("matmul_flops_per_byte")
+        moved = flops / per_byte * self.number / 2
         return flops / (peak * self.k.matmul_share) + moved / self.speeds.memory
 
     @cached_property
@@ -166,12 +179,11 @@ class Speed:
         products = self._product(
             self._flops * self.tokens * (active / c.tp + c.kv_copied * model.width)
         )
-        # Causal attention does half of the pairs, and its backward pass 2.5 times the forward's.
-        pairs = self.tokens * c.work.seq_len * model.attention_width / c.tp
-        attention = self._product(7 * pairs, k.attention_flops_per_byte)
+        attention = self._attention
         # Norms and residuals; then each column, written and read in both passes; then each
         # block's whole input and output, which no TP degree makes smaller.
-        numbers = k.width_passes * model.width / c.tp_slices + 6 * model.columns / c.tp
+        numbers = self._constant("width_passes") * model.width / c.tp_slices
+        numbers = numbers + 6 * model.columns / c.tp
         pointwise = self.tokens * (numbers + 12 * model.width) * self.number / self.speeds.memory
         weights = c.layer_held * self._weight_bytes / self.speeds.memory
         return (
@@ -179,6 +191,18 @@ class Speed:
             + pointwise * (1 + FORWARD * (c.recompute != "none"))
             + weights
         )
+
+    @property
+    def _attention(self) -> Array:
+        """A pair costs four operations for each unit of width, and 2.5 times that going back."""
+        work, flops_per_byte = self.c.work, self.k.attention_flops_per_byte
+        keys, kernel = work.seq_len / 2, work.kernels.attention_kernel(cuda=True, flash=True)
+        if kernel in ("varlen", "flex"):
+            keys = min(work.typical_row.keys + ATTENTION_BLOCK / 2, keys)
+        elif work.kernels.compile and kernel == "sdpa" and not self._floor.virtual:
+            flops_per_byte = CUDNN_FLOPS_PER_BYTE
+        pairs = self.tokens * keys * self.model.attention_width / self.c.tp
+        return self._product(14 * pairs, flops_per_byte)
 
     @cached_property
     def _layer_traffic(self) -> Array:

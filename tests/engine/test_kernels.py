@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from strategies.tuning import Tuning
 from torch._dynamo.utils import counters
 
 from orchestrator.engine.trainer import Requests, Trainer
 from strategies import head
-from strategies.tuning import Tuning
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_matches, assert_same_curve
 from tests.support.runs import Run, layout, random_rows, save_model

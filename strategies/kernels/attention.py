@@ -1,0 +1,233 @@
+"""Causal attention over all the documents of a micro-batch in one call.
+
+A mask takes memory and arithmetic in the square of the sequence, and rules FlashAttention out.
+`transformers` builds none for an attention implementation that it does not know, so this one is
+given the documents' bounds instead.
+
+Every kernel here takes a query, a key and a value of shape [rows, heads, tokens, width], where the
+key and the value may have fewer heads. It returns [rows, tokens, heads, width].
+"""
+
+import inspect
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from strategies.batch import Documents
+from strategies.errors import UserError
+from strategies.kernels.cpu_attention import cpu_varlen_attention
+from strategies.kernels.options import AttentionKernel, KernelOptions
+
+IMPLEMENTATION = "by_document"
+MAX_FLASH_WIDTH = 256
+# torch 2.11 takes grouped heads without being told.
+_GQA: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+class Scores(NamedTuple):
+    """How a layer turns the products of queries and keys into attention weights."""
+
+    scale: float
+    window: int | None = None
+    """A token sees this many tokens, counting itself."""
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """Shape [heads]: one more logit in each softmax, which has no value."""
+    dropout: float = 0.0
+
+    @property
+    def are_modified(self) -> bool:
+        return self.softcap is not None or self.sinks is not None
+
+
+def use_fused_attention(model: Any) -> None:
+    """Afterwards the model's forward must be given `documents`."""
+    if not model._supports_attention_backend:
+        raise UserError("it has attention code of its own")
+    model.config._attn_implementation = IMPLEMENTATION
+
+
+def kernel_on(device: torch.device, dtype: torch.dtype, options: KernelOptions) -> AttentionKernel:
+    return options.attention_kernel(cuda=device.type == "cuda", flash=has_flash(device, dtype))
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return device.type == "cuda" and is_half and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    documents: Documents,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    dropout: float = 0.0,
+    position_bias: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """This has the signature of an attention function of `transformers`."""
+    if attention_mask is not None or position_bias is not None:
+        raise UserError("it builds a mask or a bias of its own")
+    window = sliding_window if sliding_window and sliding_window < documents.seq_len else None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(
+        query, key, value, documents, Scores(scale, window, softcap, s_aux, dropout)
+    ), None
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scores: Scores
+) -> Tensor:
+    """Chooses the kernel for one layer. Whole rows go to SDPA, which picks cuDNN on Hopper."""
+    if not (documents.packed or scores.window or scores.are_modified):
+        return _sdpa(query, key, value, None, scores, flash=documents.flash)
+    value_width = value.shape[-1]
+    width = max(query.shape[-1], value_width)
+    if scores.dropout or (query.is_cuda and width > MAX_FLASH_WIDTH):
+        mask = dense_mask(documents.positions, scores.window)
+        if scores.are_modified:
+            return reference_attention(query, key, value, mask, scores)
+        return _sdpa(query, key, value, mask, scores, flash=False)
+
+    # The kernels need one width for all three, and on CUDA a multiple of 8 that is at least 16.
+    width = max(-(-width // 8) * 8, 16) if query.is_cuda else width
+    query, key, value = (
+        t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))
+        for t in (query, key, value)
+    )
+    if query.is_cuda and (scores.are_modified or not documents.flash):
+        # Uncompiled, flex_attention would hold the whole square of the scores.
+        flex = flex_by_document if torch.compiler.is_compiling() else _compiled_flex()
+        output = flex(query, key, value, documents.positions, scores)
+    else:
+        output = varlen_by_document(query, key, value, documents, scores)
+    return output if width == value_width else output[..., :value_width].contiguous()
+
+
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scores: Scores, *, flash: bool
+) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
+    flash = flash and query.shape[-1] == value.shape[-1] <= MAX_FLASH_WIDTH
+    if groups > 1 and query.is_cuda and not flash:
+        # The memory-efficient kernel takes no grouped heads, so SDPA would use the quadratic one.
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    output = F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=mask,
+        dropout_p=scores.dropout,
+        is_causal=mask is None,
+        scale=scores.scale,
+        enable_gqa=groups > 1,
+    )
+    return output.transpose(1, 2).contiguous()
+
+
+def varlen_by_document(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scores: Scores
+) -> Tensor:
+    rows, _, length, _ = query.shape
+    q, k, v = (t.transpose(1, 2).flatten(0, 1).contiguous() for t in (query, key, value))
+    bounds = documents.cu_seqlens
+    if q.device.type == "cpu":
+        settings = scores.scale, scores.window, scores.softcap
+        output = cpu_varlen_attention(q, k, v, scores.sinks, bounds, *settings)[0]
+    else:
+        longest = documents.max_seqlen.shape[0]
+        window = scores.window - 1 if scores.window else -1, 0
+        output = varlen_attn(
+            q,
+            k,
+            v,
+            bounds,
+            bounds,
+            longest,
+            longest,
+            scale=scores.scale,
+            window_size=window,
+            **_GQA,
+        )
+    return output.unflatten(0, (rows, length))
+
+
+def flex_by_document(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scores: Scores
+) -> Tensor:
+    rows, _, length, _ = query.shape
+    lookback, softcap = _lookback(positions, scores.window), scores.softcap
+
+    def is_visible(row: Tensor, _head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
+        return (kv_index <= q_index) & (q_index - kv_index <= lookback[row, q_index])
+
+    def capped(score: Tensor, _row: Tensor, _head: Tensor, _q: Tensor, _kv: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score / softcap)
+
+    output, extras = flex_attention(
+        query,
+        key,
+        value,
+        score_mod=None if softcap is None else capped,
+        block_mask=create_block_mask(is_visible, rows, None, length, length, query.device),
+        scale=scores.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+        return_aux=AuxRequest(lse=True),
+    )
+    if scores.sinks is not None:  # A sink only adds to the softmax's denominator.
+        assert extras.lse is not None
+        share = torch.sigmoid(extras.lse - scores.sinks[:, None].float())
+        output = (output * share[..., None]).to(query.dtype)
+    return output.transpose(1, 2).contiguous()
+
+
+@cache
+def _compiled_flex() -> Any:
+    return torch.compile(flex_by_document, dynamic=False, fullgraph=True)
+
+
+def _lookback(positions: Tensor, window: int | None) -> Tensor:
+    """Returns [rows, tokens]: how many earlier tokens each token sees."""
+    return positions.clamp(max=window - 1) if window else positions
+
+
+def dense_mask(positions: Tensor, window: int | None) -> Tensor:
+    """Returns [rows, 1, queries, keys], which is true where the query sees the key."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
+    return ((distance >= 0) & (distance <= _lookback(positions, window)[..., None]))[:, None]
+
+
+def reference_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scores: Scores
+) -> Tensor:
+    """Computes attention from its definition, with the whole square of the scores."""
+    groups = query.shape[1] // key.shape[1]
+    logits = (query @ key.repeat_interleave(groups, 1).mT).float() * scores.scale
+    if scores.softcap is not None:
+        logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    logits = logits.masked_fill(~mask, -torch.inf)
+    total = logits.logsumexp(-1, keepdim=True)
+    if scores.sinks is not None:
+        total = total.logaddexp(scores.sinks[:, None, None].float())
+    weights = F.dropout((logits - total).exp(), scores.dropout).to(value.dtype)
+    return (weights @ value.repeat_interleave(groups, 1)).transpose(1, 2).contiguous()
+
+
+AttentionInterface.register(IMPLEMENTATION, attention_forward)

@@ -1,0 +1,82 @@
+"""Which fast paths a run uses. The defaults are the plain paths of torch and `transformers`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+LOGITS_PER_CHUNK, MAX_CHUNKS = 2**23, 8
+"""The fused loss uses few chunks, because each reads and rounds the head's whole gradient."""
+
+AttentionKernel = Literal["transformers", "sdpa", "varlen", "flex"]
+FastPath = Literal[
+    "varlen attention", "flex attention", "fused loss", "grouped experts", "compiled layers"
+]
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output `x`: `softcap * tanh(scale * x / softcap)`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    fused_loss: LogitTransform | None = None
+    """The head and the loss run as one operation. It is None where they run apart."""
+    fused_attention: bool = False
+    """Attention is one call that takes the documents' bounds and the window, and needs no mask."""
+    grouped_experts: bool = False
+    compile: bool = False
+    fp8: bool = False
+
+    # These facts about the model and the data decide how the fast paths run.
+    packed: bool = False
+    """Some rows hold several documents."""
+    windowed: bool = False
+    """Some layers have a sliding window."""
+    modifies_scores: bool = False
+    """The attention scores have a soft cap or sinks."""
+    has_dropout: bool = True
+    """The forward pass draws random numbers."""
+
+    def attention_kernel(self, *, cuda: bool, flash: bool) -> AttentionKernel:
+        """`flash` says that the GPU and the dtype suit FlashAttention: Ampere or later, 16 bits."""
+        if not self.fused_attention:
+            return "transformers"
+        if not (self.packed or self.windowed or self.modifies_scores):
+            return "sdpa"
+        return "flex" if cuda and (self.modifies_scores or not flash) else "varlen"
+
+    def fast_paths(self, attention: AttentionKernel) -> list[FastPath]:
+        """Returns those that are in use, each of which has to pass its check on the device."""
+        used: dict[FastPath, bool] = {
+            "varlen attention": attention == "varlen",
+            "flex attention": attention == "flex",
+            "fused loss": self.fused_loss is not None,
+            "grouped experts": self.grouped_experts,
+            "compiled layers": self.compile,
+        }
+        return [path for path, is_used in used.items() if is_used]
+
+    def without(self, paths: Iterable[FastPath]) -> "KernelOptions":
+        switched_off: dict[FastPath, dict[str, Any]] = {
+            "varlen attention": {"fused_attention": False},
+            "flex attention": {"fused_attention": False},
+            "fused loss": {"fused_loss": None},
+            "grouped experts": {"grouped_experts": False},
+            "compiled layers": {"compile": False},
+        }
+        options = self
+        for path in paths:
+            options = replace(options, **switched_off[path])
+        return options
+
+    def summary(self, attention: AttentionKernel) -> dict[str, Any]:
+        """Returns the `kernels` field of a plan."""
+        return {
+            "attention": attention,
+            "loss": "fused" if self.fused_loss else "reference",
+            "grouped_experts": self.grouped_experts,
+            "compiled": self.compile,
+        }

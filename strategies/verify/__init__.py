@@ -1,0 +1,1 @@
+"""Checks that a fast path gives the numbers of its reference."""

@@ -1,0 +1,152 @@
+"""Compiled layers: how many graphs they make, and that they give the reference's curve.
+
+Most of these trace with dynamo and AOTAutograd and leave out Inductor, which is slow on a CPU.
+"""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
+
+from orchestrator.engine.rendezvous import Meeting
+from orchestrator.engine.trainer import Requests, Trainer
+from tests.support.ranks import on_ranks
+from tests.support.reference import assert_same_curve, single_process
+from tests.support.runs import Run, layout, random_rows, save_model
+
+PACKED = {"data.pack": True, "train.global_batch": 7}
+COMPILED = {"train.compile": True}
+
+
+def _count_graphs(fails=False):
+    """Returns the list that gets the name of each layer graph's attention operator."""
+    graphs = []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graph,
+        partition_fn=torch._functorch.partitioners.min_cut_rematerialization_partition,
+    )
+
+    def count(graph, inputs):
+        code = "".join(module.code for module in graph.modules())
+        if "linear" in code or "addmm" in code:  # The graphs of the loss have no projection.
+            if fails:
+                raise RuntimeError("no compiler")
+            graphs.append("attention" in code or "varlen_attn" in code)
+        return backend(graph, inputs)
+
+    torch.compiler.set_stance(force_backend=count)
+    return graphs
+
+
+def _train(grid, job, steps=3, fails_on=None):
+    graphs = _count_graphs(fails=grid.rank == fails_on)
+    trainer, metrics, counts = Trainer(job, grid), [], []
+    trainer.restore(None)
+    for _ in range(steps):
+        metrics.append(trainer.step(Requests())[0])
+        counts.append(counters["stats"]["unique_graphs"])
+    return metrics, graphs, counts, trainer.fallback.dropped
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tp": 2, "dp": 2, "zero": 3, "micro_batch": 1},
+        {"tp": 2, "sequence_parallel": True, "recompute": "selective"},
+        {"cp": 2, "recompute": "full"},
+    ],
+    ids=str,
+)
+def test_a_packed_layer_is_one_graph_for_all_layers(tmp_path, llama, reference, fields):
+    run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
+    for metrics, graphs, _, dropped in on_ranks(
+        layout(**{"micro_batch": 7} | fields), _train, run.job
+    ):
+        assert_same_curve(metrics, reference[0])
+        assert (graphs, dropped) == ([True], {})
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "fields", "kinds"),
+    [
+        ("gemma2", {}, {}, 2),  # with and without a window
+        ("mixtral", {"intermediate_size": 48}, {"recompute": "full"}, 1),
+    ],
+)
+def test_other_families_make_one_graph_for_each_kind_of_layer(
+    tmp_path, family, changes, fields, kinds
+):
+    model = save_model(tmp_path / "m", family, **changes)
+    run = Run.create(tmp_path, model, random_rows(), COMPILED)
+    ((metrics, graphs, _, dropped),) = on_ranks(layout(micro_batch=11, **fields), _train, run.job)
+    assert_same_curve(metrics, single_process(model, random_rows())[0])
+    assert (graphs, dropped) == ([True] * kinds, {})
+
+
+def test_experts_over_ranks_are_compiled_around_their_all_to_all(tmp_path):
+    model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
+    run = Run.create(tmp_path, model, random_rows(), COMPILED)
+    how = layout(2, dp=2, ep=2, micro_batch=6)
+    metrics, graphs, counts, dropped = on_ranks(how, _train, run.job)[0]
+    assert_same_curve(metrics, single_process(model, random_rows())[0])
+    assert any(graphs) and not dropped and counts[0] == counts[-1]
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_nothing_is_compiled_after_the_first_steps_of_changing_lengths(tmp_path, pack):
+    draw = random.Random(0)
+    rows = random_rows([int(2 ** draw.uniform(1, 8.9)) for _ in range(300)])
+    model = save_model(tmp_path / "m", num_hidden_layers=2, max_position_embeddings=512)
+    keys = {"data.pack": pack, "data.seq_len": 512, "train.global_batch": 3, "train.steps": 55}
+    run = Run.create(tmp_path, model, rows, COMPILED | keys)
+    ((metrics, graphs, counts, _),) = on_ranks(layout(2, micro_batch=2), _train, run.job, 55)
+    assert len({(line["tokens"], line["attended_pairs"]) for line in metrics[5:]}) > 25
+    assert all(graphs) and graphs and counts[4] == counts[-1]
+
+
+def _train_then_shrink(grid, job, folder):
+    """Two replicas of a TP pair train. Then one pair forms new groups, and trains again."""
+    graphs = _train(grid, job)[1]
+    grid["world"].all_reduce(torch.zeros(1, device=grid.device)).item()
+    if grid.rank >= 2:
+        return None
+    (meeting := Meeting()).leave()
+    smaller = meeting.join(replace(grid.layout, dp=1), grid.rank, grid.device, f"{folder}/again")
+    trainer = Trainer(job, smaller)
+    trainer.restore(None)
+    return [trainer.step(Requests())[0] for _ in range(3)], graphs
+
+
+def test_a_new_plan_with_the_same_sizes_compiles_nothing(tmp_path, llama, reference):
+    run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
+    how = layout(dp=2, tp=2, micro_batch=1)
+    metrics, graphs = on_ranks(how, _train_then_shrink, run.job, tmp_path)[0]
+    assert_same_curve(metrics, reference[0])
+    assert graphs == [True]
+
+
+def test_a_compiler_that_fails_on_one_rank_is_dropped_by_all(tmp_path, llama, reference):
+    run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
+    for metrics, _, _, dropped in on_ranks(layout(dp=2, micro_batch=4), _train, run.job, 3, 1):
+        assert_same_curve(metrics, reference[0])
+        assert dropped == {"compiled layers": "on rank 1 it raised RuntimeError: no compiler"}
+
+
+def _with_inductor(grid, job):
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    metrics = [trainer.step(Requests())[0] for _ in range(3)]
+    return metrics, trainer.fallback.dropped, dict(counters["inductor"]), counters["graph_break"]
+
+
+def test_inductor_gives_the_curve_under_tp(tmp_path, llama, reference):
+    run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
+    how = layout(tp=2, sequence_parallel=True, micro_batch=7)
+    metrics, dropped, inductor, breaks = on_ranks(how, _with_inductor, run.job, timeout=600)[0]
+    assert_same_curve(metrics, reference[0])
+    assert not dropped and not breaks
+    assert inductor.get("fxgraph_cache_miss", 0) + inductor.get("fxgraph_cache_hit", 0) >= 4
