@@ -4,7 +4,7 @@ ARGS ?= +strategy=dp_pp_tp_zero1
 # Modules are compiled when they are first imported, once for all the processes that follow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test lint bench
+.PHONY: setup run test lint bench gpu
 
 setup: .venv/.installed
 
@@ -24,6 +24,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# This installs nothing, so it needs no network. Without .venv, it uses the machine's own Python.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(GPU_ARGS)
 
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -1,4 +1,4 @@
-"""A spawned process that runs one function, and reports to the command through a pipe."""
+"""A process that runs one function, and reports to the command through a pipe."""
 
 import multiprocessing
 import os
@@ -14,35 +14,43 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.options import Options
 from benchmarks.gpu.results import FAILED, OUT_OF_TIME, Record
 from tests.engine.without_ray import block_imports
 
-CONTEXT: Any = multiprocessing.get_context("spawn")
+LONGEST_CASE_SECONDS = 210
+"""A case that hangs on a GPU leaves the rest of the part's time to the others."""
+PRELOADED = ["tests.support.preload", "benchmarks.gpu.contender"]
 
 
 class Child:
-    """Calls `function(pipe, temporary_folder, *args)`, with Ray and Hydra blocked.
+    """Calls `function(pipe, temporary_folder, options, *args)`, with Ray and Hydra blocked.
 
-    The function is given by name, so that only the child spends time on importing torch.
+    The function is given by name, so that only the child spends time on its imports. The process
+    is spawned, because CUDA does not survive a fork. A rehearsal forks it, to import torch once.
     """
 
-    def __init__(self, log: Path, function: str, *args: Any) -> None:
-        self._pipe, end = CONTEXT.Pipe()
+    def __init__(self, function: str, options: Options, *args: Any) -> None:
+        context: Any = multiprocessing.get_context("forkserver" if options.rehearse else "spawn")
+        context.set_forkserver_preload(PRELOADED)
+        self._options = options
+        self._pipe, end = context.Pipe()
         self._temp = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._process = CONTEXT.Process(
-            target=_main, args=(end, log, self._temp.name, function, args)
-        )
+        work = end, Path(self._temp.name), function, options, args
+        self._process = context.Process(target=_main, args=work)
         self._process.start()
         end.close()
         self.failure: Record = {}
         """Why the function did not finish, once `messages` has ended."""
 
     def send(self, message: object) -> None:
-        with suppress(OSError):  # the process has ended, and `messages` says why
+        with suppress(OSError):  # The process has ended, and `messages` says why.
             self._pipe.send(message)
 
     def messages(self, deadline: float) -> Iterator[Record]:
         """Yields what the function sends, until it ends or `time.monotonic()` is `deadline`."""
+        if not self._options.rehearse:
+            deadline = min(deadline, time.monotonic() + LONGEST_CASE_SECONDS)
         while self._pipe.poll(max(deadline - time.monotonic(), 0)):
             try:
                 message = self._pipe.recv()
@@ -67,16 +75,17 @@ class Child:
             self._temp.cleanup()
 
 
-def _main(pipe: Connection, log: Path, folder: str, function: str, args: tuple[Any, ...]) -> None:
+def _main(
+    pipe: Connection, folder: Path, function: str, options: Options, args: tuple[Any, ...]
+) -> None:
     os.setpgid(0, 0)
-    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    output = os.open(options.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.environ.update(HF_HUB_OFFLINE="1", PYTHONFAULTHANDLER="1")
     block_imports()
     failure = {}
     try:
-        pkgutil.resolve_name(function)(pipe, Path(folder), *args)
+        pkgutil.resolve_name(function)(pipe, folder, options, *args)
     except Exception as error:
         note = f"{type(error).__name__}: {error}"
         failure = {"outcome": FAILED, "note": note, "error": traceback.format_exc()}

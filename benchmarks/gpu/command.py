@@ -4,10 +4,11 @@ import argparse
 import os
 import re
 import signal
+import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,24 @@ from typing import Any
 import yaml
 
 from benchmarks import gpu
-from benchmarks.gpu.options import PEER_KEYS, Options
-from benchmarks.gpu.parts import PARTS
-from benchmarks.gpu.results import Results
-from benchmarks.gpu.speed import run_workloads
-from benchmarks.gpu.suites import run_tests
+from benchmarks.gpu.options import PEER_MICRO_BATCH, GpuInfo, Options
+from benchmarks.gpu.parts import PARTS, TESTS
+from benchmarks.gpu.results import Record, Results
+from benchmarks.gpu.speed import run_workload
+from benchmarks.gpu.suites import TestRunner
+from benchmarks.gpu.targets import print_verdicts
 from orchestrator.config.values import build
 from strategies import UserError
+from tests.engine.without_ray import block_imports
 
-PACKAGES = ("torch", "triton", "transformers", "peft", "torchao", "liger-kernel")
+PACKAGES = ("torch", "triton", "transformers", "peft", "torchao", "liger-kernel", "pytest")
+REHEARSED_GPU = GpuInfo("NVIDIA H100 80GB HBM3", 79 * 2**30)
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PYTHONFAULTHANDLER": "1",
+}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,29 +41,30 @@ def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     given = parser.parse_args(arguments)
     if given.list:
-        print("\n".join(f"{name:10} {part.summary}" for name, part in PARTS.items()))
+        print("\n".join(f"{name:15} {summary}" for name, summary in PARTS.items()))
         return 0
     try:
         options = _checked(given)
     except UserError as error:
         parser.error(str(error))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # to end the children
-    results = Results(given.out or Path(tempfile.mkdtemp(prefix="gpu-results-")))
-    versions = {name: _version(name) for name in PACKAGES}
-    results.write("run", {"arguments": list(arguments), "versions": versions})
-    print(", ".join(f"{name} {version}" for name, version in versions.items()))
-    if options.rehearse:
-        print("This is a rehearsal on a CPU, with tiny models and without Inductor.")
-        print("Its figures and verdicts say nothing about a GPU.")
-    for name in given.parts or PARTS:
-        part, started = PARTS[name], time.monotonic()
-        deadline = started + 60 * given.minutes
-        results.begin_part(name, part.summary)
-        if part.workloads:
-            run_workloads(part.workloads, options, results, deadline)
-        else:
-            run_tests(part.tests, options, results, deadline)
-        print(f"\nThe part took {time.monotonic() - started:.0f} s.", flush=True)
+    _set_environment(options)
+    # An exit through an exception ends the children too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    results = Results(options.out)
+    _describe_run(arguments, options, results)
+    verdicts: list[Record] = []
+    with closing(TestRunner(options, results)) as tests:
+        for name in given.parts or PARTS:
+            started = time.monotonic()
+            deadline = started + 60 * given.minutes
+            results.begin_part(name, PARTS[name])
+            if name in TESTS:
+                tests.run(TESTS[name].patterns, deadline)
+            else:
+                tests.close()  # Its ranks would hold some of the GPU's memory.
+                verdicts += run_workload(name, options, results, deadline)
+            results.end_part(time.monotonic() - started)
+    print_verdicts(verdicts)
     return results.finish()
 
 
@@ -62,10 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="the parts to run (default: all)")
     add("--list", action="store_true", help="list the parts")
-    add("--out", type=Path, metavar="FOLDER", help="where results.jsonl and log.txt go")
+    add("--out", type=Path, default="runs/gpu", metavar="FOLDER", help="default: runs/gpu")
     add("--only", default="", metavar="REGEX", help="run only the cases whose names match")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key")
-    add("--profile", type=int, default=0, metavar="N", help="print each case's N longest kernels")
+    add("--profile", action="store_true", help="write a trace of one step of each contender")
     add("--minutes", type=float, default=7.5, help="the time limit of each part (default: 7.5)")
     add("--rehearse", action="store_true", help="run on a CPU, with tiny models")
     return parser
@@ -74,20 +85,23 @@ def _parser() -> argparse.ArgumentParser:
 def _checked(given: argparse.Namespace) -> Options:
     if unknown := [name for name in given.parts if name not in PARTS]:
         raise UserError(f"There is no part {unknown[0]}. The parts are {', '.join(PARTS)}.")
+    if not 0 < given.minutes <= 24 * 60:
+        raise UserError("--minutes must be more than 0, and at most a day.")
     try:
         re.compile(given.only)
     except re.error as error:
         raise UserError(f"--only {given.only} is not a regular expression: {error}.") from None
     keys = dict(map(_key_and_value, given.set))
-    build({key: value for key, value in keys.items() if key not in PEER_KEYS}, is_whole=False)
-    if given.rehearse:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", SPAWN_RANKS="1")
-    else:
-        import torch
-
-        if not torch.cuda.device_count():
-            raise UserError("torch finds no GPU. Add --rehearse to run on a CPU.")
-    return Options(given.rehearse, given.only, keys, given.profile)
+    build({key: value for key, value in keys.items() if key != PEER_MICRO_BATCH}, is_whole=False)
+    rows = keys.get(PEER_MICRO_BATCH, 1)
+    if not isinstance(rows, int) or rows < 1:
+        raise UserError(f"{PEER_MICRO_BATCH} must be a whole number of at least 1.")
+    device = REHEARSED_GPU if given.rehearse else _first_gpu()
+    try:
+        given.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {given.out}: {error.strerror}.") from None
+    return Options(given.out.resolve(), device, given.rehearse, given.only, keys, given.profile)
 
 
 def _key_and_value(pair: str) -> tuple[str, Any]:
@@ -100,8 +114,48 @@ def _key_and_value(pair: str) -> tuple[str, Any]:
         raise UserError(f"The value in --set {pair} is not YAML.") from None
 
 
+def _first_gpu() -> GpuInfo:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UserError("torch finds no GPU. Add --rehearse to run on a CPU.")
+    properties = torch.cuda.get_device_properties(0)
+    return GpuInfo(properties.name, properties.total_memory)
+
+
+def _set_environment(options: Options) -> None:
+    """The children inherit it, so it is in place before they import torch."""
+    block_imports()
+    os.environ.update(ENVIRONMENT)
+    # A killed child leaves the lock of a progress bar behind, which Python removes with a warning.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    if options.rehearse:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    elif "PYTORCH_ALLOC_CONF" not in os.environ:  # Our workers and torchtitan both set this.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def _describe_run(arguments: Sequence[str], options: Options, results: Results) -> None:
+    versions = {name: _version(name) for name in PACKAGES}
+    device = "a CPU" if options.rehearse else options.gpu.name
+    facts = {"arguments": list(arguments), "device": device, "commit": _commit()}
+    results.write("run", facts | {"versions": versions})
+    print(f"On {device}, at commit {facts['commit']}.")
+    print(", ".join(f"{name} {version}" for name, version in versions.items()))
+    if options.rehearse:
+        print("This is a rehearsal with tiny models. Its figures say nothing about a GPU.")
+
+
 def _version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"

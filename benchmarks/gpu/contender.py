@@ -1,6 +1,5 @@
 """The process of one contender: it prepares on the CPU, waits for its turn, and trains."""
 
-import os
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -14,16 +13,14 @@ from benchmarks.gpu.workloads import Workload
 
 
 def compete(
-    pipe: Connection, folder: Path, kind: str, workload: Workload, options: Options
+    pipe: Connection, folder: Path, options: Options, case: str, workload: Workload
 ) -> None:
-    # Every contender gets the allocator's setting, which our workers and torchtitan both use.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    """`case` is the workload's name and the kind of contender, as in `llama-1b/ours`."""
     device = torch.device("cpu") if options.rehearse else torch.device("cuda", 0)
-    if options.rehearse:
-        torch.set_num_threads(1)
-        torch.compiler.set_stance(force_backend="aot_eager")
-    contender = Ours(workload, folder) if kind == "ours" else Peer(kind, workload)
+    if options.rehearse:  # Dynamo still traces. Inductor would take minutes on a CPU.
+        torch.compiler.set_stance(force_backend="eager")
+    name, kind = case.split("/")
+    contender = Ours(workload, options.gpu, folder) if kind == "ours" else Peer(kind, workload)
+    trace = options.out / f"{name}-{kind}.trace.json.gz" if options.profile else None
     pipe.recv()
-    pipe.send({"device": "a CPU" if options.rehearse else torch.cuda.get_device_name(device)})
-    contender.train(device, Timer(device, options.profile, pipe.send))
+    contender.train(device, Timer(device, trace, pipe.send))

@@ -1,21 +1,35 @@
 """What the command line asks of every part."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-PEER_KEYS = ("peer.micro_batch", "peer.compile")
-"""`--set` takes these beside the product's own keys."""
+PEER_MICRO_BATCH = "peer.micro_batch"
+"""`--set` takes this key beside the product's own."""
+
+
+class GpuInfo(NamedTuple):
+    """The GPU that the planner plans for, as its driver describes it."""
+
+    name: str
+    memory_bytes: int
 
 
 @dataclass(frozen=True)
 class Options:
-    rehearse: bool = False
-    only: str = ""
+    out: Path
+    gpu: GpuInfo
+    rehearse: bool
+    only: str
     """A regular expression. A case runs if it is found in the case's name."""
-    keys: dict[str, Any] = field(default_factory=dict)
-    profile: int = 0
-    """How many of a step's kernels are listed."""
+    keys: dict[str, Any]
+    profile: bool
 
     def selects(self, case: str) -> bool:
         return bool(re.search(self.only, case))
+
+    @property
+    def log(self) -> Path:
+        """Every child process appends its output to this file."""
+        return self.out / "log.txt"

@@ -12,26 +12,27 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig
 
-from benchmarks.gpu.options import PEER_KEYS
+from benchmarks.gpu.options import PEER_MICRO_BATCH, GpuInfo
 from benchmarks.gpu.timer import Timer
 from benchmarks.gpu.workloads import Workload
 from orchestrator.control.workload import workload as workload_of
 from orchestrator.engine.job import Report, Stepped, Unprotected
 from orchestrator.engine.loop import Loop
+from orchestrator.engine.model import DTYPES
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
 from orchestrator.planner.choose import choose
-from orchestrator.planner.hardware import GIB, described_nodes
+from orchestrator.planner.hardware import GIB, Node, as_told, detected
 from orchestrator.state.boxes import Box, Source
 from orchestrator.state.ledger import Extent, Moment, Part
 from orchestrator.state.start import Start
+from strategies.kernels.attention import kernel_on
 from tests.support.runs import Run
 
 SETTINGS = {
     "train.precision": "bf16",
-    "train.compile": True,
-    "train.steps": 100_000,
+    "train.steps": 1_000_000,  # With `train.compile=auto`, a long run is compiled.
     "optim.lr": 1e-5,
     "checkpoint.every_minutes": None,
 }
@@ -39,7 +40,7 @@ STALL_TRIALS = 3
 
 
 class Ours:
-    def __init__(self, workload: Workload, folder: Path) -> None:
+    def __init__(self, workload: Workload, gpu: GpuInfo, folder: Path) -> None:
         """Makes the job and the plan, which needs no GPU."""
         self._folder, self._times_stall = folder, "snapshot_stall" in workload.targets
         AutoConfig.for_model(**workload.architecture).save_pretrained(folder / "model")
@@ -49,15 +50,14 @@ class Ours:
             "data.pack": bool(workload.mean_document),
             "lora.rank": workload.lora_rank,
         }
-        keys |= {key: value for key, value in workload.overrides.items() if key not in PEER_KEYS}
+        keys |= {key: value for key, value in workload.overrides.items() if key != PEER_MICRO_BATCH}
         documents = [document for row in workload.data() for document in row]
         run = Run.create(folder / "run", folder / "model", documents, keys)
-        self._job, config = run.job, run.job.config
-        machine = replace(
-            config.cluster, gpu=config.cluster.gpu or "h100", nodes=1, gpus_per_node=1
-        )
-        nodes = described_nodes(machine)
-        self._plan = choose(workload_of(run.job, run.model), nodes, config.strategy)
+        config = run.job.config
+        node = detected(Node("0", "localhost", 1), *gpu, True, config.cluster)
+        self._node = as_told(node, config.cluster)
+        self._plan = choose(workload_of(run.job, run.model), [self._node], config.strategy)
+        self._job = replace(run.job, kernels=self._plan.estimate.work.kernels)
 
     def train(self, device: torch.device, timer: Timer) -> None:
         layout, estimate = self._plan.layout, self._plan.estimate
@@ -69,13 +69,14 @@ class Ours:
             {
                 "layout": str(layout),
                 "micro_batch": layout.micro_batch,
-                "kernels": str(trainer.job.tuning),
+                "planned_kernels": estimate.kernels,
                 "planned_tokens_per_second": estimate.tokens_per_second,
                 "planned_gib": estimate.memory["peak"] / GIB,
             }
         )
+        timer.send(_kernels_of(trainer))
         snapshots = _CountedSnapshots(trainer, _CopyingSink())
-        script = self._script(timer, snapshots)
+        script = self._script(timer, trainer, snapshots)
 
         def report(event: Report) -> None:
             if isinstance(event, Stepped):
@@ -88,14 +89,30 @@ class Ours:
 
         Loop(trainer, "benchmark", report, asked, snapshots).run()
 
-    def _script(self, timer: Timer, snapshots: "_CountedSnapshots") -> Iterator[None]:
+    def _script(
+        self, timer: Timer, trainer: Trainer, snapshots: "_CountedSnapshots"
+    ) -> Iterator[None]:
         # The first snapshot allocates its buffers, so it belongs to the warm-up.
-        yield from timer.speed(is_warm=lambda: snapshots.sink.complete > 0)
-        timer.send({"snapshots": snapshots.taken, "snapshot_gib": snapshots.sink.size / GIB})
+        timed = yield from timer.speed(is_warm=lambda: snapshots.sink.complete > 0)
+        timer.send(_kernels_of(trainer))  # A compilation can fail in any of these steps.
+        taken = sum(step["step"] - 1 in snapshots.steps for step in timed)
+        timer.send({"snapshots_while_timed": taken, "snapshot_gib": snapshots.sink.size / GIB})
+        if self._node.known:  # Otherwise the catalogue has no peak for this GPU.
+            estimate, counts = self._plan.estimate, ("tokens", "target_tokens", "attended_pairs")
+            flops = estimate.work.model.flops(*(sum(step[c] for step in timed) for c in counts))
+            seconds = sum(step["wall"] for step in timed)
+            timer.send({"flops": flops, "mfu": flops / seconds / estimate.peak_flops})
         snapshots.is_automatic = False
         if self._times_stall:
             yield from _time_the_stall(timer, snapshots)
         yield from timer.profile()
+
+
+def _kernels_of(trainer: Trainer) -> dict[str, Any]:
+    """Says which kernels run now, and which were dropped for what reason."""
+    options, dtype = trainer.fallback.kernels, DTYPES[trainer.job.config.train.precision]
+    attention = kernel_on(trainer.grid.device, dtype, options)
+    return {"kernels": options.summary(attention), "dropped": dict(trainer.fallback.dropped)}
 
 
 def _time_the_stall(timer: Timer, snapshots: "_CountedSnapshots") -> Iterator[None]:
@@ -143,18 +160,20 @@ class _CountedSnapshots(Snapshots):
 
     def __init__(self, trainer: Trainer, sink: _CopyingSink) -> None:
         super().__init__(trainer, sink, 0)
-        self.sink, self.taken, self.is_automatic = sink, 0, True
+        self.sink, self.is_automatic = sink, True
+        self.steps: list[int] = []
+        """The steps after which a snapshot was taken."""
 
     def take(self) -> None:
         if self.is_automatic:
             self.take_now()
 
     def take_now(self) -> None:
-        self.taken += 1
+        self.steps.append(self._trainer.progress.step)
         super().take()
 
     def is_idle(self) -> bool:
-        return self.sink.complete == self.taken
+        return self.sink.complete == len(self.steps)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,28 +1,21 @@
-"""The parts, the most important first. A part times some workloads, or runs some engine tests."""
+"""The parts of the command. Each times one workload, or runs some of the engine's tests."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.gpu.workloads import WORKLOADS
 
 
-@dataclass(frozen=True)
-class Part:
+class Tests(NamedTuple):
     summary: str
-    workloads: tuple[str, ...] = ()
-    tests: tuple[str, ...] = ()
-    """Regular expressions for the ids of tests in tests/engine, in the order in which they run."""
+    patterns: tuple[str, ...]
+    """Regular expressions for the ids of tests in tests/engine, in the order in which they run.
+    A rehearsal runs the first test that they match, so that should be a quick one."""
 
 
-PARTS = {
-    "llama": Part(
-        "The 1B Llama on whole rows and on packed chat, and the stall of its snapshot",
-        workloads=("llama-1b", "llama-1b-chat"),
-    ),
-    "kernels": Part(
-        "Each fast path against its reference",
-        tests=("test_kernels.py", "test_packed_documents_and_a_loss_in_chunks"),
-    ),
-    "layouts": Part(
+TESTS = {
+    "layouts": Tests(
         "DP, each pipeline schedule, TP, SP, CP, EP, ZeRO 1 to 3, offload and packed rows",
-        tests=(
+        (
             "test_the_loss_is_one_mean_over_all_tokens",
             "test_ten_rows_on_three_replicas",
             r"test_family_under_tp\[llama",
@@ -37,26 +30,32 @@ PARTS = {
             "test_dropout_differs_between_replicas",
         ),
     ),
-    "recovery": Part(
+    "recovery": Tests(
         "A killed and a frozen rank, an abort, new groups, snapshots and checkpoints",
-        tests=(
-            "test_a_rank_is_cut_free",
+        (
             "test_abort.py",
+            "test_a_rank_is_cut_free",
             "test_state_streams_through_memory",
             "test_any_replica_of_ddp",
             "test_a_checkpoint_that_is_written_during_the_next_step",
             "test_each_step_under_another_layout",
         ),
     ),
-    "small": Part(
-        "The 135M Llama and Gemma 3 1B, both packed", workloads=("llama-135m", "gemma-1b")
+    "kernels": Tests(
+        "Each fast path against its reference",
+        ("test_every_fast_path_passes_its_check_on_the_device", "test_kernels.py::(?!test_fp8)"),
     ),
-    "moe": Part("Three layers of Qwen3-30B-A3B", workloads=("qwen3-moe",)),
-    "lora": Part("The 8B Llama with LoRA", workloads=("llama-8b-lora",)),
-    "compile": Part("Compiled layers, alone and under each layout", tests=("test_compile.py",)),
-    "precision": Part(
+    "tuned": Tests(
+        "The tuned step in bf16 with Inductor, under TP, SP, CP, EP, PP, ZeRO and offload",
+        ("gpu_tuned.py::test_the_tuned_step",),
+    ),
+    "compile": Tests(
+        "The graphs of compiled layers, and the fallback from them",
+        ("test_a_packed_layer_is_one_graph", "test_compile.py"),
+    ),
+    "precision": Tests(
         "bf16, fp16, fp8 and LoRA under mixed layouts",
-        tests=(
+        (
             "test_half_precision_tracks_fp32",
             "test_fp8",
             "test_lora.py::test_it_gives_the_curve",
@@ -65,8 +64,17 @@ PARTS = {
             "test_the_loss_scale_halves",
         ),
     ),
-    "mixed": Part(
-        "Mixed layouts of 4 to 8 ranks, on ten families of models",
-        tests=("test_mixed_layout", "test_a_checkpoint_of_one_mixed_layout"),
+    "families": Tests(
+        "Ten families of models under TP, and the families that need special care",
+        (r"test_family_under_tp\[(?!llama)", "test_support.py"),
+    ),
+    "mixed": Tests(
+        "Mixed layouts of 3 to 8 ranks, on dense models",
+        (r"test_mixed_layout\[(?!mixtral|qwen3_moe)",),
+    ),
+    "mixed-experts": Tests(
+        "Mixed layouts of 4 to 8 ranks, on models with experts",
+        (r"test_mixed_layout\[(mixtral|qwen3_moe)", "test_a_checkpoint_of_one_mixed_layout"),
     ),
 }
+PARTS = {name: part.summary for name, part in (*WORKLOADS.items(), *TESTS.items())}

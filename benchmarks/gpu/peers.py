@@ -1,7 +1,7 @@
 """The two peers. Both keep fp32 masters and moments, clip the gradient and use a fused AdamW.
 
-`liger` is a `transformers` loop with Liger's kernels. `titan` is torchtitan's recipe on the same
-model: FSDP2 with bf16 parameters, and compiled layers and loss.
+`liger` is a `transformers` loop with Liger's kernels. `compiled` is torchtitan's recipe on the
+same model: FSDP2 with bf16 parameters, and compiled layers and loss.
 """
 
 import importlib
@@ -40,7 +40,7 @@ class Peer:
         self._config = AutoConfig.for_model(**workload.architecture)
         has_experts = "num_experts" in workload.architecture
         # Grouped experts ignore autocast, and would multiply in fp32 without FSDP2's bf16 copies.
-        self._uses_fsdp = kind == "titan" or has_experts
+        self._uses_fsdp = kind == "compiled" or has_experts
         if kind == "liger":
             patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
             # Liger's own experts tune themselves for minutes, so those of `transformers` stay.
@@ -57,7 +57,9 @@ class Peer:
     def train(self, device: torch.device, timer: Timer) -> None:
         timer.send({"micro_batch": self._micro_batch})
         model = self._model(device)
-        loss_of = self._titan_loss(model) if self._kind == "titan" else self._liger_loss(model)
+        loss_of = (
+            self._compiled_loss(model) if self._kind == "compiled" else self._liger_loss(model)
+        )
         if self._uses_fsdp:
             _apply_fsdp(model, device)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -98,12 +100,10 @@ class Peer:
             model.config._attn_implementation = PACKED_ATTENTION
         return model.train()
 
-    def _titan_loss(self, model: Any) -> Callable[[Batch], Tensor]:
-        cross_entropy = _cross_entropy
-        if self._workload.overrides.get("peer.compile", True):
-            cross_entropy = torch.compile(_cross_entropy)
-            for layer in model.model.layers:
-                layer.compile()
+    def _compiled_loss(self, model: Any) -> Callable[[Batch], Tensor]:
+        cross_entropy = torch.compile(_cross_entropy)
+        for layer in model.model.layers:
+            layer.compile()
 
         def loss_of(batch: Batch) -> Tensor:
             logits = model(**batch | {"labels": None}, use_cache=False).logits

@@ -13,15 +13,16 @@ LONGEST_NOTE = 160
 
 class Results:
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.log = folder.resolve() / "log.txt"
-        """Every child process appends its output to this file."""
         self._file, self._part = folder / "results.jsonl", ""
         self._outcomes: Counter[str] = Counter()
 
     def begin_part(self, name: str, summary: str) -> None:
         self._part = name
         print(f"\n## {name}: {summary}", flush=True)
+
+    def end_part(self, seconds: float) -> None:
+        self.write("part", {"seconds": seconds})
+        print(f"\nThe part took {seconds:.0f} s.", flush=True)
 
     def write(self, kind: str, record: Record) -> None:
         with self._file.open("a") as file:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from benchmarks.gpu.results import Record, print_header, print_row, shown
 
-PEERS = ("liger", "titan")
+PEERS = ("liger", "compiled")
 PLANNER_TARGETS = {"planned_speed": 0.15, "planned_memory": 0.05}
 
 
@@ -53,7 +53,9 @@ def judge(name: str, targets: Mapping[str, float], found: Mapping[str, Record]) 
 
 
 def print_verdicts(verdicts: list[Record]) -> None:
-    print_header("Workload", "Ours", "Liger", "Titan", "Measure", "Value", "Target", "Met")
+    if verdicts:
+        print("\n## The targets on one H100")
+        print_header("Workload", "Ours", "Liger", "Compiled", "Measure", "Value", "Target", "Met")
     for verdict in verdicts:
         measure, speeds = MEASURES[verdict["measure"]], verdict["tokens_per_second"]
         met = {True: "yes", False: "no", None: "not measured"}[verdict["met"]]

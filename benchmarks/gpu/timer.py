@@ -7,9 +7,11 @@ from outside, but it can ask a generator whether to go on.
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from statistics import median
 
 import torch
+from torch._dynamo.utils import counters
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -17,14 +19,18 @@ from benchmarks.gpu.results import Record
 from benchmarks.gpu.workloads import STEPS_OF_DATA
 
 WARM_UP_STEPS = STEPS_OF_DATA
-"""By then a contender has compiled for all the shapes in the data."""
 SHORTEST_SECONDS = 5.0
+TRIES = 3
+"""The timing starts again if something was compiled during it."""
+LISTED_KERNELS = 25
 
 
 class Timer:
-    def __init__(self, device: torch.device, kernels: int, send: Callable[[Record], None]) -> None:
-        """`send` gets figures as they are known. A profile lists the longest `kernels`."""
-        self.send, self._kernels, self._on_gpu = send, kernels, device.type == "cuda"
+    def __init__(
+        self, device: torch.device, trace: Path | None, send: Callable[[Record], None]
+    ) -> None:
+        """`send` gets figures as they are known. A profile is written to `trace`."""
+        self.send, self._trace, self._on_gpu = send, trace, device.type == "cuda"
         self._steps: list[Record] = []
         self._last = 0.0
 
@@ -45,11 +51,17 @@ class Timer:
             yield
         return self._steps[first:]
 
-    def speed(self, is_warm: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    def speed(
+        self, is_warm: Callable[[], bool] = lambda: True
+    ) -> Generator[None, None, list[Record]]:
+        """Warms up, sends the figures of the next steps, and returns those steps."""
         self._last = time.perf_counter()
         first, *_ = yield from self.steps(WARM_UP_STEPS, is_warm)
-        end = self._last + (SHORTEST_SECONDS if self._on_gpu else 0)
-        timed = yield from self.steps(STEPS_OF_DATA, lambda: self._last >= end)
+        for _try in range(TRIES):
+            graphs = _graphs()
+            timed = yield from self._timed_steps()
+            if graphs == _graphs():
+                break
         seconds = [step["wall"] for step in timed]
         figures = {
             "tokens_per_second": sum(step["tokens"] for step in timed) / sum(seconds),
@@ -57,18 +69,21 @@ class Timer:
             "peak_gib": max(step["peak_memory_gib"] for step in timed),
             "first_step_seconds": first["wall"],
             "step_seconds": [round(one, 4) for one in seconds],
+            "graphs": _graphs(),
+            "graphs_while_timed": _graphs() - graphs,
             "first_loss": first["loss"],
             "last_loss": timed[-1]["loss"],
         }
-        if all(step.get("mfu") for step in timed):
-            # The metric is for a step's own time. This one also counts the time between the steps.
-            work = sum(step["mfu"] * step["step_seconds"] for step in timed)
-            figures["mfu"] = work / sum(seconds)
         self.send(figures)
+        return timed
+
+    def _timed_steps(self) -> Generator[None, None, list[Record]]:
+        end = self._last + (SHORTEST_SECONDS if self._on_gpu else 0)
+        return self.steps(STEPS_OF_DATA, lambda: self._last >= end)
 
     def profile(self) -> Iterator[None]:
         """Profiles one step, if that was asked for. A CPU's kernels are its operators."""
-        if not self._kernels:
+        if not self._trace:
             return
         synchronize = torch.cuda.synchronize if self._on_gpu else torch.cpu.synchronize
         activity = ProfilerActivity.CUDA if self._on_gpu else ProfilerActivity.CPU
@@ -88,4 +103,10 @@ class Timer:
         ]
         kernels.sort(key=lambda kernel: -kernel["ms"])
         busy = sum(kernel["ms"] for kernel in kernels)
-        self.send({"busy_ms": busy, "profile": kernels[: self._kernels]})
+        self.send({"busy_ms": busy, "profile": kernels[:LISTED_KERNELS]})
+        trace.export_chrome_trace(str(self._trace))
+        self.send({"trace": self._trace.name})
+
+
+def _graphs() -> int:
+    return counters["stats"]["unique_graphs"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from benchmarks.gpu.options import PEER_MICRO_BATCH
 from orchestrator.config.values import CONF
 from strategies import IGNORED
 
@@ -18,15 +19,16 @@ SHORTEST_DOCUMENT, PROMPT_SHARE = 4, 0.4
 
 @dataclass(frozen=True)
 class Workload:
+    summary: str
     architecture: dict[str, Any]
     rows: int
     seq_len: int
     micro_batches: dict[str, int]
     """The rows in each peer's first try. One that runs out of memory tries again with half."""
     targets: dict[str, float]
-    """By the names in `targets.MEASURES`."""
+    """The keys are those of `targets.MEASURES`."""
     mean_document: int | None = None
-    """In tokens. With None, each row is one document and every token is a target."""
+    """The mean length of a document. With None, each row is one document of targets."""
     lora_rank: int = 0
     overrides: dict[str, Any] = field(default_factory=dict)
 
@@ -41,7 +43,7 @@ class Workload:
         )
 
     def micro_batch(self, peer: str) -> int:
-        return min(self.overrides.get("peer.micro_batch", self.micro_batches[peer]), self.rows)
+        return min(self.overrides.get(PEER_MICRO_BATCH, self.micro_batches[peer]), self.rows)
 
     def tiny(self) -> "Workload":
         """Returns the same family and the same kind of rows, at a size for a rehearsal."""
@@ -86,7 +88,7 @@ _TINY = {
     "vocab_size": 256,
     "hidden_size": 64,
     "intermediate_size": 128,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
@@ -129,49 +131,55 @@ _QWEN3_MOE = {
 }
 WORKLOADS = {
     "llama-1b": Workload(
+        "The 1B Llama on 16 rows of 4,096 tokens, and the stall of its snapshot",
         _LLAMA_1B,
         rows=16,
         seq_len=4096,
-        micro_batches={"liger": 4, "titan": 4},
+        micro_batches={"liger": 4, "compiled": 4},
         targets={"over_peer": 1.1, "mfu": 0.55, "snapshot_stall": 0.1},
     ),
     "llama-1b-chat": Workload(
+        "The 1B Llama on rows that are packed with short conversations",
         _LLAMA_1B,
         rows=16,
         seq_len=4096,
         mean_document=300,
-        micro_batches={"liger": 4, "titan": 4},
+        micro_batches={"liger": 4, "compiled": 4},
         targets={"over_peer": 1.2},
     ),
     "llama-135m": Workload(
+        "A 135M Llama on packed rows",
         _LLAMA_135M,
         rows=16,
         seq_len=1024,
         mean_document=150,
-        micro_batches={"liger": 16, "titan": 16},
+        micro_batches={"liger": 16, "compiled": 16},
         targets={"over_peer": 2.0},
     ),
     "gemma-1b": Workload(
+        "Gemma 3 1B on packed rows",
         _GEMMA_1B,
         rows=8,
         seq_len=4096,
         mean_document=1500,
-        micro_batches={"liger": 4, "titan": 4},
+        micro_batches={"liger": 4, "compiled": 4},
         targets={"tokens_per_second": 70_000},
     ),
     "qwen3-moe": Workload(
+        "Three layers of Qwen3-30B-A3B",
         _QWEN3_MOE,
         rows=16,
         seq_len=4096,
-        micro_batches={"liger": 4, "titan": 4},
+        micro_batches={"liger": 4, "compiled": 4},
         targets={"mfu": 0.38},
     ),
     "llama-8b-lora": Workload(
+        "The 8B Llama with LoRA",
         _shipped("llama3_8b"),
         rows=8,
         seq_len=4096,
         lora_rank=16,
-        micro_batches={"liger": 2, "titan": 1},
+        micro_batches={"liger": 2, "compiled": 1},
         targets={"tokens_per_second": 13_500},
     ),
 }

@@ -7,7 +7,6 @@ there are too few. SPAWN_RANKS=1 spawns them on a CPU too.
 
 import gc
 import importlib
-import math
 import multiprocessing
 import os
 import tempfile
@@ -20,16 +19,17 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.engine import rendezvous
+from strategies.verify.failures import FAILURES
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["tests.support.hide_gpus", "tests.support.preload"])
 SPAWN = multiprocessing.get_context("spawn")
 SPARE_PROCESSES = min(8, max(len(os.sched_getaffinity(0)) - 2, 0))
-"""So many processes are spawned ahead of need, as each spends seconds on its imports."""
-LONGEST_TIMEOUT = math.inf
-"""A caller that has little time lowers this, so that one hang does not take all of it."""
+"""This many processes are spawned ahead of need, as each spends seconds on its imports."""
 HISTORY = []
 """It holds the number of ranks and the `Placement` of each layout that was started."""
+DROPPED = {}
+"""It holds the reason for each fast path that has failed on some rank."""
 _SHARED, _SPARES = {}, []
 _meeting = None
 
@@ -108,10 +108,11 @@ class Ranks:
         """Returns what the first `count` ranks return, or raises the first error."""
         pipes, results = [pipe for _, pipe in self._processes[:count]], {}
         while waiting := [pipe for pipe in pipes if pipe not in results]:
-            ready = wait(waiting, min(timeout, LONGEST_TIMEOUT))
+            ready = wait(waiting, timeout)
             assert ready, f"the ranks hang: {[pipes.index(pipe) for pipe in waiting]}"
             for pipe in ready:
-                results[pipe], error, trace = pipe.recv()
+                results[pipe], error, trace, dropped = pipe.recv()
+                DROPPED.update(dropped)
                 if error:
                     raise error from RuntimeError(f"on rank {pipes.index(pipe)}:\n{trace}")
         return [results[pipe] for pipe in pipes]
@@ -155,9 +156,9 @@ def _serve(pipe):
             if request:
                 _meeting = rendezvous.Meeting()
                 try:
-                    pipe.send((_call(*request), None, None))
+                    pipe.send((_call(*request), None, None, FAILURES))
                 except Exception as error:
-                    pipe.send((None, error, traceback.format_exc()))
+                    pipe.send((None, error, traceback.format_exc(), FAILURES))
 
 
 def _call(placement, place, function, args):
