@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch.aot_autograd import make_boxed_func
 
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.trainer import Requests, Trainer
@@ -25,7 +26,7 @@ def _count_graphs(fails=False):
     """Returns the list that gets the name of each layer graph's attention operator."""
     graphs = []
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: graph,
+        fw_compiler=lambda graph, _: make_boxed_func(graph),
         partition_fn=torch._functorch.partitioners.min_cut_rematerialization_partition,
     )
 
