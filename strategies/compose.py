@@ -29,7 +29,7 @@ def split_stage(
     stage = Stage(config, index, grid, dtype, lora, kernels)
     if kernels.fused_attention:  # before CP, which wraps the attention that it finds
         attention.use_fused_attention(stage.model)
-    if layout.pp_schedule == "zero_bubble":  # before TP, which builds on the projections' forward
+    if layout.pp_schedule == "zero_bubble":
         stage.owed = {layer: linear.put_off_weight_gradients(layer) for layer in stage.layers}
     # Hooks nest like brackets. CP is outermost: sequence parallelism slices CP's slice.
     if layout.cp > 1:

@@ -4,7 +4,7 @@ The stage before waits only for the gradient of the input. So the backward pass 
 notes what is needed to compute the weight's gradient later, when the rank would otherwise idle.
 """
 
-from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,14 @@ class _InputGradientOnly(torch.autograd.Function):
 _putting_off = hooks.uncompiled(_InputGradientOnly.apply)
 
 
-def project(projection: Any, inputs: Tensor, then: hooks.Change | None = None) -> Tensor:
-    """What the projection computes, with `then` applied before the bias."""
+def take_over(projection: nn.Module, **settings: Any) -> None:
+    """Replaces the projection's forward with `_project`, and adds to the settings that it reads."""
+    vars(projection).update(settings)
+    hooks.replace_forward(projection, MethodType(_project, projection))
+
+
+def _project(projection: Any, inputs: Tensor) -> Tensor:
+    """fp8 sets `multiply`, zero-bubble sets `owed`, and TP sets `before_bias` to its collective."""
     if hasattr(projection, "multiply"):
         product = projection.multiply(inputs, projection.weight)
     elif hasattr(projection, "owed") and projection.weight.requires_grad:
@@ -62,7 +68,8 @@ def project(projection: Any, inputs: Tensor, then: hooks.Change | None = None) -
     else:
         product = F.linear(inputs, _as_linear(projection, projection.weight))
     product = with_adapter(projection, inputs, product)
-    product = then(product) if then else product
+    if hasattr(projection, "before_bias"):
+        product = projection.before_bias(product)
     return product if projection.bias is None else product + projection.bias
 
 
@@ -71,6 +78,5 @@ def put_off_weight_gradients(layer: nn.Module) -> list[Owed]:
     owed: list[Owed] = []
     for module in layer.modules():
         if type(module) in PROJECTIONS:
-            vars(module)["owed"] = owed
-            hooks.replace_forward(module, partial(project, module))
+            take_over(module, owed=owed)
     return owed

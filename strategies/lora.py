@@ -5,7 +5,6 @@ adapter's product to the projection's own before the one collective that both ne
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +40,7 @@ class Lora:
             }.items():
                 setattr(projection, name, nn.Parameter(torch.empty(size, device="meta")))
             projection.lora = self
-            hooks.replace_forward(projection, partial(_adapted, projection, projection.forward))
+            hooks.replace_forward(projection, _adapted(projection))
         # Recompute, ZeRO and the pipeline all hang their work on the gradient of a layer's input.
         hooks.after(model.get_input_embeddings(), lambda found: found.requires_grad_().clone())
 
@@ -57,5 +56,6 @@ def with_adapter(projection: Any, inputs: Tensor, product: Tensor) -> Tensor:
     return product + F.linear(F.linear(dropped, projection.lora_A) * lora.scale, projection.lora_B)
 
 
-def _adapted(projection: nn.Module, forward: Any, inputs: Tensor) -> Tensor:
-    return with_adapter(projection, inputs, forward(inputs))
+def _adapted(projection: nn.Module) -> hooks.Change:
+    forward = projection.forward
+    return lambda inputs: with_adapter(projection, inputs, forward(inputs))

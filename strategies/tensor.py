@@ -6,7 +6,6 @@ those two points every gradient is partial, so whatever is left whole there has 
 """
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -126,7 +125,7 @@ def _split_rows(stage: Stage, block: Block, projection: Any, leave: hooks.Change
     if block.gathered:
         hooks.before(projection, lambda whole: whole[..., own.start : own.stop])
 
-    hooks.replace_forward(projection, partial(linear.project, projection, then=leave))
+    linear.take_over(projection, before_bias=leave)
 
 
 def _recount_heads(block: Block, tp: int) -> None:

@@ -1,12 +1,9 @@
 """The layers' projections in fp8, through torchao. Weights and activations stay in bf16."""
 
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from strategies import hooks, linear
+from strategies import linear
 from strategies.errors import UserError
 from strategies.stage import Stage
 
@@ -25,12 +22,10 @@ def multiply_in_fp8(stage: Stage) -> None:
         )
     config = Float8LinearConfig(emulate=device.type == "cpu", pad_inner_dim=True)
     stand_in = convert_to_float8_training(nn.Linear(1, 1, bias=False, device="meta"), config=config)
+
+    def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+        return torch.func.functional_call(stand_in, {"weight": weight}, inputs)
+
     for module in (module for layer in stage.layers for module in layer.modules()):
         if type(module) is nn.Linear and not any(size % ALIGNMENT for size in module.weight.shape):
-            vars(module)["multiply"] = partial(_multiply, stand_in)
-            if getattr(module.forward, "func", None) is not linear.project:
-                hooks.replace_forward(module, partial(linear.project, module))
-
-
-def _multiply(stand_in: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.func.functional_call(stand_in, {"weight": weight}, inputs)
+            linear.take_over(module, multiply=multiply)
