@@ -88,6 +88,17 @@ def test_other_families_make_one_graph_for_each_kind_of_layer(
     assert (graphs, dropped) == ([True] * kinds, {})
 
 
+@pytest.mark.parametrize("settings", [{"lora.rank": 4}, {"train.precision": "fp8"}], ids=str)
+def test_adapters_and_fp8_stay_inside_the_graph(tmp_path, settings):
+    model = save_model(tmp_path / "m", intermediate_size=64, num_hidden_layers=2)
+    how, settings = layout(2, tp=2, micro_batch=7), PACKED | settings
+    run = Run.create(tmp_path / "a", model, random_rows(), settings | COMPILED)
+    metrics, graphs, _, dropped = on_ranks(how, _train, run.job)[0]
+    uncompiled = Run.create(tmp_path / "b", model, random_rows(), settings).train(how)
+    assert_same_curve(metrics, uncompiled, keys=["loss", "grad_norm"])
+    assert (graphs, dropped) == ([True], {})
+
+
 def test_experts_over_ranks_are_compiled_around_their_all_to_all(tmp_path):
     model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
     run = Run.create(tmp_path, model, random_rows(), COMPILED)

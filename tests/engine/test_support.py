@@ -26,8 +26,7 @@ def refused(config, features=LAYOUTS):
 def test_the_usual_families_are_admitted_to_everything_at_full_width(family):
     config = AutoConfig.for_model(family, num_hidden_layers=3)
     without = set() if "num_experts_per_tok" in FAMILIES[family] else {"ep"}
-    has_a_window = family in ("mistral", "gemma2", "gemma3_text")  # and so keeps its mask
-    assert refused(config) == without | ({"by_document"} if has_a_window else set())
+    assert refused(config) == without
 
 
 @pytest.mark.parametrize(
