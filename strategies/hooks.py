@@ -45,8 +45,8 @@ def after(module: nn.Module, change: Change) -> None:
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     """Changes one module and not its class. Its name, its parameters and its hooks stay.
 
-    Inside a layer, `forward` must be a function or a method. torch.compile guards on the identity of
-    a `partial`, which would give each layer a graph of its own.
+    Inside a layer, `forward` must be a function or a method. torch.compile guards on the identity
+    of a `partial`, which would give each layer a graph of its own.
     """
     module.forward = forward
 

@@ -92,7 +92,7 @@ class ModelShape:
         return Activations.typical(self.width, self.columns, number)
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
-        """Counts the arithmetic that a step needs. Padding, recompute and masked pairs are left out.
+        """Counts the arithmetic that a step needs, without padding, recompute and masked pairs.
 
         `pairs` are the pairs of a query and a key that attend, summed over the layers.
         """

@@ -1,7 +1,7 @@
 """Variable-length attention for virtual GPUs, because torch has no such kernel for the CPU.
 
-It loops over the documents inside one custom operator. `torch.compile` therefore sees a single call,
-as it does on CUDA. Queries, keys and values have the shape [tokens, heads, width].
+It loops over the documents inside one custom operator. `torch.compile` therefore sees a single
+call, as it does on CUDA. Queries, keys and values have the shape [tokens, heads, width].
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """The log-probabilities of target tokens from hidden states, without ever holding all the logits.
 
-The logits are computed a chunk of tokens at a time, and stay in the dtype of the head. Under TP each
-rank has some rows of the head, and the ranks combine two numbers for each token.
+The logits are computed a chunk of tokens at a time, and stay in the dtype of the head. Under TP
+each rank has some rows of the head, and the ranks combine two numbers for each token.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Head:
 def token_logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
     """Returns [tokens] in fp32, from `hidden` of shape [tokens, width] and one label for each.
 
-    The backward pass computes the logits again, so any function of the result can be differentiated.
+    The backward pass computes the logits again, so any function of the result has a gradient.
     Under TP the gradient of `hidden` is this rank's part, and the caller sums it.
     """
     return _TokenLogprobs.apply(hidden, head.weight, labels, head)
@@ -42,9 +42,9 @@ def token_logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
 def summed_logprobs(hidden: Tensor, head: Head, labels: Tensor, expected_grad: float) -> Tensor:
     """Returns `token_logprobs(...).sum()`, and computes the logits only once.
 
-    Every token has the same weight in a sum, so the forward pass can make the gradients while it has
-    the logits. It makes them for `expected_grad`, which keeps fp16 in range, and the backward pass
-    corrects them for the gradient that really arrives. Until then it holds a gradient of the head.
+    Every token has the same weight in a sum, so the forward pass can make the gradients while it
+    has the logits. It makes them for `expected_grad`, which keeps fp16 in range, and the backward
+    pass corrects them for the gradient that arrives. Until then it holds a gradient of the head.
     """
     return _SummedLogprobs.apply(hidden, head.weight, labels, head, expected_grad)
 
