@@ -38,8 +38,15 @@ class Piece:
         return tensor[tuple(slice(at, at + n) for at, n in zip(start, self.size, strict=True))]
 
     def is_first_copy(self, grid: Grid) -> bool:
-        """True on exactly one of the ranks that hold this box: it saves it, and counts its norm."""
+        """True on exactly one of the ranks that hold this box, which counts it in the norm."""
         return all(grid[axis].index == 0 for axis in self.copies)
+
+    def copy_index(self, grid: Grid) -> tuple[int, int]:
+        """Returns this rank's index among the ranks that hold this box, and their number."""
+        index, count = 0, 1
+        for group in (grid[axis] for axis in sorted(self.copies)):
+            index, count = index * group.size + group.index, count * group.size
+        return index, count
 
     def within(self, dim: int, span: range, new_start: int) -> "Piece | None":
         """What is left when only `span` of the rank's tensor stays, moved to `new_start`."""

@@ -1,8 +1,11 @@
 """`plan`, the GPU catalogue and the shipped architectures."""
 
 import json
+import re
+from dataclasses import replace
 
 import pytest
+from ray._private import ray_constants
 
 from orchestrator import UserError, load_config, plan
 from orchestrator.cli.main import main
@@ -52,6 +55,33 @@ def test_with_every_degree_pinned_a_layout_is_estimated_even_if_it_does_not_fit(
     assert not found["fits"] and found["memory_gib"]["peak"] > 18 * 8e9 / GIB
     assert main(["plan", *plain]) == 2
     assert "It would fit with strategy.zero=auto" in capsys.readouterr().err
+
+
+def test_a_plan_says_when_snapshots_do_not_fit_rays_default_object_store(capsys):
+    state = 12 * 8.03e9
+    two_nodes = [*EIGHT_B, "cluster.nodes=2", "strategy=zero1"]
+    found = plan(load_config(two_nodes))
+    assert found.nodes[0].object_store == ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+    figures = found.to_dict()
+    assert figures["snapshots_problem"] is None
+    assert figures["snapshots_gib"] == pytest.approx(2 * state / GIB, rel=1e-3)
+    assert figures["staging_gib"] == pytest.approx(state / GIB, rel=1e-3)
+
+    found = plan(load_config([*two_nodes, "cluster.host_memory_gib=500"]))
+    share = ray_constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
+    assert found.nodes[0].object_store == share * 500 * GIB
+    assert found.to_dict()["snapshots_gib"] is None and not found.has_host_room
+    assert main(["plan", *two_nodes, "cluster.host_memory_gib=500"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "179 GiB of a node's Ray object store, which has 150 GiB" in text
+    advised = int(re.search(r"memory=(\d+)", found.snapshots_problem)[1])
+    pool = found.estimate.pool
+    pool = replace(pool, nodes=tuple(replace(n, object_store=advised) for n in pool.nodes))
+    assert replace(found, estimate=replace(found.estimate, pool=pool)).has_host_room
+
+    # The store's 179 GiB would fit in this host, but not beside the staging buffers.
+    found = plan(load_config([*two_nodes, "cluster.host_memory_gib=250"]))
+    assert "269 GiB of a node's host memory, and it has 250 GiB" in found.snapshots_problem
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_cluster_starts(tmp_path, capsys):

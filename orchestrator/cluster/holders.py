@@ -4,6 +4,7 @@ A reference dies with the worker that made it. So a holder keeps the arrays them
 them in its own node's store.
 """
 
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -11,13 +12,19 @@ from itertools import count
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
 from orchestrator.cluster.actors import START_SECONDS, finished, on_node, results_by
-from orchestrator.engine.job import Halted
+from orchestrator.engine.job import Halted, SnapshotRefused
 from orchestrator.state.ledger import Moment, Part, Place, Whole
 
 Arrays = list[Any]
+STORE_SECONDS = 600
+"""How long a holder may take to store a snapshot. Ray waits for room without an error."""
+MAKE_ROOM = (
+    "Free the node's object store and its disk for spilling, or start the node with a larger "
+    "`ray start --object-store-memory`."
+)
 
 
 class Holder:
@@ -43,6 +50,9 @@ class Holder:
 
     def keep_only(self, moments: list[Moment]) -> None:
         self._drop(lambda other: other not in moments)
+
+    def discard(self, incomplete: Moment, oldest: Moment | None) -> None:
+        self._drop(lambda other: other == incomplete or bool(oldest and other < oldest))
 
     def _drop(self, unwanted: Callable[[Moment], bool]) -> None:
         for part in self.parts():
@@ -116,23 +126,53 @@ class HoldersVault:
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors = actors
         self._calls: list[Any] = []
-        self._failed = False
+        self._moment: Moment | None = None
+        self._error: RayError | None = None
+        self._deadline = 0.0
 
     def keep(self, part: Part, arrays: Arrays, oldest: Moment | None) -> None:
+        previous, self._moment = self._moment, part.moment
+        if previous not in (None, part.moment, oldest):
+            # Some rank could not store the previous snapshot, and its parts may fill the store.
+            calls = [actor.discard.remote(previous, oldest) for actor in self._actors]
+            ray.wait(calls, num_returns=len(calls), timeout=START_SECONDS)
         try:
             parcel = ray.put((part, arrays))
-        except RayError:  # the store is full: the last whole snapshot stays
-            self._failed = True
-        else:
-            self._calls += [actor.keep.remote(parcel, oldest) for actor in self._actors]
+        except RayError as error:
+            raise _refusal(error) from error
+        self._calls += [actor.keep.remote(parcel, oldest) for actor in self._actors]
+        self._deadline = time.monotonic() + STORE_SECONDS
 
     def is_busy(self, wait_seconds: float = 0) -> bool:
+        """A hand-over waits, and gets no error: the driver then asks the holders what arrived."""
         if self._calls:
             done, self._calls = ray.wait(
                 self._calls, num_returns=len(self._calls), timeout=wait_seconds
             )
             try:
                 ray.get(done)
-            except RayError:
-                self._failed = True
-        return bool(self._calls) or self._failed
+            except RayError as error:
+                self._error = error
+        if wait_seconds:
+            return bool(self._calls)
+        if self._calls and time.monotonic() > self._deadline:
+            raise SnapshotRefused(
+                f"a holder has not stored the snapshot from {socket.gethostname()} within "
+                f"{STORE_SECONDS:g} s, so its object store may be full. {MAKE_ROOM}"
+            )
+        if self._error and not self._calls:
+            failure, self._error = self._error, None
+            raise _refusal(failure)
+        return bool(self._calls)
+
+
+def _refusal(error: RayError) -> SnapshotRefused:
+    name, host = type(error).__name__, socket.gethostname()
+    if isinstance(error, ObjectStoreFullError | OutOfDiskError):
+        return SnapshotRefused(
+            f"Ray's object store has no room for the snapshot from {host} ({name}). {MAKE_ROOM}"
+        )
+    return SnapshotRefused(
+        f"a holder did not store the snapshot from {host} ({name}). Look for the cause in the "
+        "logs of the run's snapshots-N actors. The next plan replaces a holder that has died."
+    )

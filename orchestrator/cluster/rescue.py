@@ -28,7 +28,7 @@ def rescue(
     """The newest whole state that is in memory. Afterwards the holders have it alone."""
     crew.give_up(crew.holders.actors.keys() - living_nodes().keys())
     kept = crew.holders.parts(patience)
-    best = newest_whole([*kept, *offers], recorded)
+    best = newest_whole(kept, recorded, offers)
     owed: dict[Hand, list[int]] = defaultdict(list)
     for place in best.places.values() if best else ():
         if isinstance(place.keeper, Hand):

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from orchestrator.cluster.orders import Failure
-from orchestrator.config.words import counted, in_bytes, numbered
+from orchestrator.config.words import counted, numbered
 from orchestrator.control.audience import Audience
 from orchestrator.control.errands import Errands
 from orchestrator.control.saves import Saves
@@ -42,11 +42,8 @@ class Journal:
 
     def plan(self, job: Job, plan: Plan, workers: list[dict[str, Any]]) -> None:
         layout, reason = plan.layout, plan.reason
-        if not plan.has_host_room:
-            reason += (
-                f" There is no room for snapshots, which take {in_bytes(plan.estimate.snapshots)} "
-                "of a node's object store. So a failure goes back to the last checkpoint."
-            )
+        if plan.snapshots_problem:
+            reason += f" {plan.snapshots_problem}"
         fields: dict[str, Any] = {} if self.has_begun else {"since": self._since}
         if not self.has_begun:
             self._folder.begin(job.config)
@@ -125,7 +122,11 @@ class Journal:
             self.display.say(failure.detail, "Failure")
 
     def unprotected(self, reason: str) -> None:
-        self.notice("unprotected", "Warning", f"Snapshots have stopped: {reason}")
+        detail = (
+            f"Snapshots have stopped: {reason} They are tried again. Until one succeeds, a failure "
+            "may go back to the last complete snapshot or checkpoint."
+        )
+        self.notice("unprotected", "Warning", detail)
 
     def straggler(self, report: Straggling) -> None:
         worker = self._workers[report.rank]

@@ -128,5 +128,9 @@ class Halted(Exception):
     """The driver has called this generation off."""
 
 
+class SnapshotRefused(Exception):
+    """A snapshot could not be stored. The message gives the reason and the remedy."""
+
+
 class TrainingError(Exception):
     """Training cannot go on, and the message says why without a traceback."""

@@ -4,7 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.engine.job import LastSave, Protected, Ready, Report, Stepped, TrainingError
+from orchestrator.engine.job import (
+    LastSave,
+    Protected,
+    Ready,
+    Report,
+    Stepped,
+    TrainingError,
+    Unprotected,
+)
 from orchestrator.engine.pace import Stragglers
 from orchestrator.engine.saver import Saver
 from orchestrator.engine.snapshots import Snapshots
@@ -30,12 +38,23 @@ class Loop:
     """None in a phase that may take any time: a first step, an evaluation or a save."""
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            if self.snapshots:
+                self.snapshots.close()
+
+    def _run(self) -> None:
         trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
         self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
         self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
         with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
+            checkpoints = trainer.job.config.checkpoint
+            is_periodic = checkpoints.every_steps or checkpoints.every_minutes
+            if self.saves_in_background and is_periodic and trainer.stager.is_async:
+                saver.allocate()  # The memory is pinned while the first steps run.
             while trainer.progress.step < trainer.job.steps:
                 metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
                 self._stop_the_clock()
@@ -63,8 +82,9 @@ class Loop:
         return self.asked()._replace(
             save=bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes),
             still_writing=saver.is_writing(),
-            still_copying=bool(snapshots and snapshots.vault.is_busy()),
+            still_copying=bool(snapshots and snapshots.is_busy()),
             no_snapshot_yet=not (snapshots and snapshots.is_due()),
+            snapshot_refused=bool(snapshots and snapshots.refusal),
         )
 
     def _refuse_a_bad_streak(self) -> None:
@@ -100,8 +120,15 @@ class Loop:
     def _snapshot(self, asked: Requests) -> None:
         if not self.snapshots or asked.still_copying:
             return
+        if asked.snapshot_refused:
+            if reason := self.snapshots.abandon():
+                self._tell(Unprotected(reason))
+            return
         if self.snapshots.last and not self._is_protected:
             self._is_protected = True
             self._tell(Protected())
         if not asked.no_snapshot_yet and self.trainer.progress.step < self.trainer.job.steps:
             self.snapshots.take()
+            if not self.trainer.stager.is_async:
+                # The copy blocks. A rank that waited for it in the next step would seem to hang.
+                self.trainer.wait_for_all()

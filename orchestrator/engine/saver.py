@@ -3,17 +3,14 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-import torch
-
 from orchestrator.engine.job import Saved, TrainingError, Unsaved
+from orchestrator.engine.staging import HostCopy, Staged
 from orchestrator.engine.trainer import Trainer
 from orchestrator.state import checkpoint
-from orchestrator.state.boxes import Box
 
 
 class Saver:
@@ -31,7 +28,7 @@ class Saver:
         self._may_fail = may_fail and not trainer.job.shelf.may_be_down
         self._trouble = ""
         self._thread = ThreadPoolExecutor(1)
-        self._copies: list[tuple[Box, Box]] = []
+        self._host_copy: HostCopy | None = None
         self._work: Future[None] | None = None
         self._unsealed: Saved | None = None
         self._closed = threading.Event()
@@ -41,15 +38,23 @@ class Saver:
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        if self._host_copy:
+            self._host_copy.cancel()
         self._thread.shutdown()
+
+    def allocate(self) -> HostCopy:
+        """Starts allocating the memory that background saves are written from, if there is none."""
+        trainer = self._trainer
+        self._host_copy = self._host_copy or trainer.stager.allocate(trainer.own_state)
+        return self._host_copy
 
     def begin(self, draft: Path, *, in_background: bool) -> None:
         self.finish()
         self._unsealed, self._trouble = Saved(draft, self._trainer.progress), ""
-        copies = self._copied() if in_background else None
+        staged = self._stage() if in_background else None
 
         def write() -> None:
-            boxes = self._trainer.boxes(once=True) if copies is None else copies
+            boxes = staged() if staged else self._trainer.boxes(once=True)
             wanted = takewhile(lambda _: not self._closed.is_set(), boxes)
             checkpoint.write_boxes(draft, self._grid.rank, wanted)
 
@@ -102,12 +107,16 @@ class Saver:
         if work:
             work.result()
 
-    def _copied(self) -> list[Box]:
-        """So that the next step cannot change what is being written. The memory is used again."""
-        self._copies = self._copies or [
-            (box, replace(box, data=torch.empty_like(box.data, device="cpu")))
-            for box in self._trainer.boxes(once=True)
-        ]
-        for box, copy in self._copies:
-            copy.data.copy_(box.data)
-        return [copy for _, copy in self._copies]
+    def _stage(self) -> Staged:
+        """The ranks meet after the part that blocks, so that no step is timed while one waits.
+
+        On a GPU that part is the pinning, if it has not finished. On the host it is the copy.
+        """
+        trainer, host_copy = self._trainer, self.allocate()
+        if trainer.stager.is_async:
+            host_copy.boxes()
+            trainer.wait_for_all()
+            return trainer.stage(host_copy)
+        staged = trainer.stage(host_copy)
+        trainer.wait_for_all()
+        return staged

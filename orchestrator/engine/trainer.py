@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +19,11 @@ from orchestrator.engine.memory import meter_for
 from orchestrator.engine.model import DTYPES
 from orchestrator.engine.objective import Objective
 from orchestrator.engine.pace import Pace
+from orchestrator.engine.staging import HostCopy, HostStager, Staged
 from orchestrator.state.boxes import MODEL, Box
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.manifest import Progress
+from orchestrator.state.shares import assign_shares
 from orchestrator.state.snapshot import Snapshot
 from strategies import gradients
 from strategies.batch import to_device
@@ -44,6 +46,7 @@ class Requests(NamedTuple):
     still_copying: bool = False
     """The last snapshot."""
     no_snapshot_yet: bool = False
+    snapshot_refused: bool = False
 
 
 class Trainer:
@@ -71,6 +74,7 @@ class Trainer:
             for _, box in optimizer.boxes_of(weight, MODEL, optimizer.own_tensor(weight))
         ]
         self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
+        self.stager = HostStager(grid.device, offloaded=offloaded)
         if not offloaded:
             self.meter.adopt(w.parameter for w, _ in weights if w.master is not None)
             self.meter.adopt(box.data for box in (*self.boxes(), *self._fixed))
@@ -81,16 +85,40 @@ class Trainer:
             for layer in stage.layers:
                 layer.register_forward_hook(self._after_a_layer)
 
-    def boxes(self, *, moments: bool = True, once: bool = False) -> Iterator[Box]:
-        """This rank's state. With `once`, the ranks together give each box a single time."""
-        for shard in self.shards:
-            for piece, box in shard.boxes(moments=moments):
-                if not once or piece.is_first_copy(self.grid):
-                    yield box
-                    self._store.release(box.data)
-        for stage in self.stages:
+    def boxes(
+        self, *, moments: bool = True, once: bool = False, first_shard: int = 0
+    ) -> Iterator[Box]:
+        """This rank's state. With `once`, only its share of what the ranks save between them."""
+        shards = self.shards[first_shard:] + self.shards[:first_shard]
+        held = (box for shard in shards for _, box in shard.boxes(moments=moments))
+        for box in self.own_state if once else held:
+            yield box
+            self._store.release(box.data)
+        yield from self.buffers(once=once)
+
+    def buffers(self, *, once: bool = False) -> Iterator[Box]:
+        """The model's persistent buffers. They are looked up anew, as a model may rebind them."""
+        for stage in self._stages_with_buffers:
             for name, buffer in stage.kept_buffers(once=once).items():
                 yield Box.whole(MODEL + name, buffer)
+
+    @cached_property
+    def _stages_with_buffers(self) -> list[Any]:
+        return [stage for stage in self.stages if stage.kept_buffers(once=False)]
+
+    @cached_property
+    def shares(self) -> list[tuple[Box, bool]]:
+        """The weights and moments in parts, each with whether this rank saves it."""
+        held = (pair for shard in self.shards for pair in shard.boxes(moments=True))
+        return assign_shares(held, self.grid)
+
+    @cached_property
+    def own_state(self) -> list[Box]:
+        return [box for box, is_own in self.shares if is_own]
+
+    def stage(self, into: HostCopy) -> Staged:
+        """Starts a copy of `boxes(once=True)` to memory that was allocated for `own_state`."""
+        return self.stager.stage(self.own_state, into, self.buffers(once=True))
 
     def restore(self, origin: Snapshot | Path | None) -> None:
         """Fills the state from memory, from a checkpoint or as it is at the start of the run."""
@@ -108,7 +136,9 @@ class Trainer:
         self.is_intact = True
 
     def _load(self, saved: Snapshot | Checkpoint) -> None:
-        saved.fill_all(self.boxes())
+        # Replicas start at different tensors, so they do not all read one holder or file at once.
+        first = len(self.shards) * self.grid.position.dp // self.grid.layout.dp
+        saved.fill_all(self.boxes(first_shard=first))
         self.progress = saved.progress
 
     def _wait(self, seconds: float) -> bool:
@@ -156,6 +186,7 @@ class Trainer:
         divisor = scale * count / max(targets, 1)
         norm = math.sqrt(sum(squares)) / divisor
         finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
+        self.stager.wait_before_update()
         self.is_intact = False
         if finite:
             excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0

@@ -17,6 +17,8 @@ FRAGMENTATION = 0.1
 """In the Ultra-Scale Playbook's sweep, every run past 70 of 80 GiB was several times slower."""
 ESTIMATE_ERROR = 0.03
 MOST_DESCRIBED_GPUS = 2**18
+OBJECT_STORE_SHARE, OBJECT_STORE_CAP = 0.3, 200e9
+"""By default Ray's object store gets this share of a host's memory, up to this many bytes."""
 REACHED = {"tensor": 0.7, "fp32": 0.8, "memory": 0.85, "pcie": 0.8}
 """The share of each peak that a probe is taken to reach."""
 
@@ -161,5 +163,7 @@ def described_nodes(config: ClusterConfig) -> list[Node]:
     nodes: list[Node] = []
     for group in groups:
         like = as_told(with_gpus(Node("", "", group.gpus_per_node), catalogue[group.gpu]), config)
+        store = min(OBJECT_STORE_SHARE * like.host_memory, OBJECT_STORE_CAP)
+        like = replace(like, object_store=store)
         nodes += [replace(like, id=str(len(nodes) + n)) for n in range(group.nodes)]
     return nodes

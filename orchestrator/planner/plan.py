@@ -1,10 +1,12 @@
 """What the planner answers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from orchestrator.planner.estimate import FIELDS, Estimate
 from orchestrator.planner.hardware import GIB, Node
+from orchestrator.planner.snapshots import SnapshotMemory, snapshot_memory, snapshots_problem
 from strategies import Layout
 
 
@@ -30,10 +32,20 @@ class Plan:
     @property
     def has_host_room(self) -> bool:
         """For snapshots, and for the copy that a checkpoint is written from in the background."""
-        estimate = self.estimate
-        store = min(min(node.object_store, node.host_memory) for node in self.nodes)
-        spare = min(node.host_memory for node in self.nodes) - estimate.host_memory
-        return self.layout.offload != "disk" and estimate.snapshots <= min(store, spare)
+        return not self.snapshots_problem
+
+    @cached_property
+    def snapshot_memory(self) -> list[SnapshotMemory]:
+        return snapshot_memory(self.estimate)
+
+    @cached_property
+    def snapshots_problem(self) -> str | None:
+        """Why the run takes no snapshots, and the remedy."""
+        problem = snapshots_problem(self.estimate, self.snapshot_memory)
+        return problem and (
+            "There is no room for snapshots, so a failure goes back to the last checkpoint: "
+            + problem
+        )
 
     def ranks_by_node(self) -> dict[Node, list[int]]:
         """Idle nodes too."""
@@ -46,6 +58,8 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """As `plan --json` prints it, and as `plan.json` holds it."""
         room, work = self.estimate.pool.floor.gpu_memory, self.estimate.work
+        store = max(need.store for need in self.snapshot_memory)
+        staging = max(need.staging for need in self.snapshot_memory)
         return self.estimate.to_dict() | {
             "reason": self.reason,
             "virtual": self.estimate.pool.floor.virtual,
@@ -56,7 +70,9 @@ class Plan:
                 "seq_len": work.seq_len,
             },
             "room_gib": room / GIB if room < float("inf") else None,
-            "snapshots_gib": self.estimate.snapshots / GIB if self.has_host_room else None,
+            "snapshots_gib": store / GIB if self.has_host_room else None,
+            "staging_gib": staging / GIB if self.has_host_room else None,
+            "snapshots_problem": self.snapshots_problem,
             "steps": self.steps,
             "total_seconds": self.steps and self.steps * self.estimate.step_seconds,
             "overrides": overrides(self.layout),

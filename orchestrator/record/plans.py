@@ -72,7 +72,9 @@ def _name(fields: dict[str, Any]) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return "\n".join(textwrap.fill(line, WIDTH) for line in text.splitlines())
+    return "\n".join(
+        textwrap.fill(line, WIDTH, break_on_hyphens=False) for line in text.splitlines()
+    )
 
 
 def _table(rows: list[list[str]]) -> Iterator[str]:
@@ -133,8 +135,9 @@ def _memory(plan: dict[str, Any]) -> Iterator[str]:
             yield f"{_size(plan[name])} of {what} on a node"
     if plan["snapshots_gib"]:
         yield f"{_size(plan['snapshots_gib'])} of a node's object store, for snapshots"
+        yield f"{_size(plan['staging_gib'])} of a node's host memory, to stage them and checkpoints"
     else:
-        yield "No room for snapshots: a failure goes back to the last checkpoint"
+        yield _wrapped(plan["snapshots_problem"])
 
 
 def _speed(plan: dict[str, Any]) -> Iterator[str]:

@@ -47,8 +47,12 @@ class Box:
             return
         rows = max(most_bytes // self.data[0].nbytes, 1)
         for start in range(0, len(self.data), rows):
-            offset = (self.offset[0] + start, *self.offset[1:])
-            yield Box(self.name, self.shape, offset, self.data[start : start + rows])
+            yield self.rows(start, start + rows)
+
+    def rows(self, start: int, stop: int) -> "Box":
+        """Returns a view of this range of the box's dimension 0."""
+        offset = (self.offset[0] + start, *self.offset[1:])
+        return Box(self.name, self.shape, offset, self.data[start:stop])
 
 
 class Source(Protocol):

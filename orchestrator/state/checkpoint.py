@@ -9,7 +9,7 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import groupby
@@ -24,60 +24,75 @@ from orchestrator.config.places import is_url
 from orchestrator.state.boxes import Box
 from orchestrator.state.manifest import METADATA, Damaged, Progress, read_metadata, read_progress
 from orchestrator.state.shelf import make_folder
+from orchestrator.state.uploads import ConcurrentUploads
 from strategies import UserError
 
 PART_BYTES = 64 * 2**20
-FILE_BYTES = 64 * 2**30
-"""Well within the 10,000 parts of 50 MiB that s3fs can make one object of."""
+FILE_BYTES = 4 * 2**30
+OBJECT_BYTES = 32 * 2**20
+"""A rank begins a new file on a disk, or a new object in S3, after about this many bytes."""
+CONNECTIONS = 8
+"""How many objects a rank uploads at once. botocore's pool has 10 connections."""
 
 
 def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
-    """One rank's file, and a list of what is in it for `seal`."""
+    """Writes one rank's files, and then a list of what is in them for `seal`."""
     make_folder(folder)
-    entries = []
-    with _data_file(folder, rank).open("wb") as file:
-        for part in (part for box in boxes for part in box.in_parts(PART_BYTES)):
-            # Through memory: torch.save would hide a full disk behind an error of its own.
-            encoded = io.BytesIO()
-            torch.save(part.data.to("cpu", copy=True).contiguous(), encoded)
-            where = (part.offset, tuple(part.data.shape), file.tell(), encoded.tell())
-            entries.append((part.name, part.shape, str(part.data.dtype), *where))
-            file.write(encoded.getbuffer())
-        _to_disk(file)
-    _data_file(folder, rank).with_suffix(".json").write_text(json.dumps(entries) + "\n")
+    is_remote, entries = is_url(str(folder)), []
+    parts = (part for box in boxes for part in box.in_parts(PART_BYTES))
+    with ConcurrentUploads(CONNECTIONS) as uploads:
+        for number, some in _in_files(parts, OBJECT_BYTES if is_remote else FILE_BYTES):
+            path = folder / f"__{rank}_{number}.distcp"
+            with uploads.open(path) if is_remote else path.open("wb") as file:
+                entries += [(path.name, *_write_part(part, file)) for part in some]
+                _to_disk(file)
+    _listing(folder, rank).write_text(json.dumps(entries) + "\n")
+
+
+def _in_files(parts: Iterable[Box], file_bytes: int) -> Iterator[tuple[int, Iterator[Box]]]:
+    written = 0
+
+    def number_of_file(part: Box) -> int:
+        nonlocal written
+        start, written = written, written + part.data.nbytes
+        return start // file_bytes
+
+    return groupby(parts, number_of_file)
+
+
+def _write_part(part: Box, file: IO[bytes]) -> tuple[Any, ...]:
+    # Through memory: torch.save would hide a full disk behind an error of its own.
+    encoded = io.BytesIO()
+    torch.save(part.data.to("cpu", copy=True).contiguous(), encoded)
+    where = (part.offset, tuple(part.data.shape), file.tell(), encoded.tell())
+    file.write(encoded.getbuffer())
+    return part.name, part.shape, str(part.data.dtype), *where
 
 
 def write_alone(folder: Path, boxes: Iterable[Box]) -> None:
     """A whole state from one process, sealed."""
-    written = files = 0
-
-    def number_of_file(box: Box) -> int:
-        nonlocal written
-        return (written := written + box.data.nbytes) // FILE_BYTES
-
-    for _, some in groupby(boxes, number_of_file):
-        write_boxes(folder, files, some)
-        files += 1
-    seal(folder, files)
+    write_boxes(folder, 0, boxes)
+    seal(folder, 1)
 
 
 def seal(folder: Path, ranks: int) -> None:
     """Joins all ranks' lists into the metadata. Call it once, when every rank has written."""
     tensors: dict[str, Any] = {}
     places = {}
-    listings = [_data_file(folder, rank).with_suffix(".json") for rank in range(ranks)]
+    listings = [_listing(folder, rank) for rank in range(ranks)]
     with ThreadPoolExecutor(16) as pool:
         texts = list(pool.map(lambda listing: listing.read_text(), listings))
     if not all(text.endswith("\n") for text in texts):
         raise FileNotFoundError(errno.ENOENT, "a rank's list is cut short")
     inside = f"{folder.name}/" if is_url(str(folder)) else ""  # a store cannot rename a draft
-    for rank, text in enumerate(texts):
-        path = inside + _data_file(folder, rank).name
-        for name, shape, dtype, offset, size, start, length in json.loads(text):
+    for text in texts:
+        for file_name, name, shape, dtype, offset, size, start, length in json.loads(text):
             properties = dcp.TensorProperties(getattr(torch, dtype.removeprefix("torch.")))
             tensors.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
             tensors[name].chunks.append(dcp.ChunkStorageMetadata(*map(torch.Size, (offset, size))))
-            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(path, start, length)
+            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(
+                inside + file_name, start, length
+            )
     with (folder / METADATA).open("wb") as file:
         pickle.dump(dcp.Metadata(tensors, storage_data=places, version="1.0.0"), file)
         _to_disk(file)
@@ -161,8 +176,8 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"its metadata asks for {module}.{name}")
 
 
-def _data_file(folder: Path, rank: int) -> Path:
-    return folder / f"__{rank}_0.distcp"
+def _listing(folder: Path, rank: int) -> Path:
+    return folder / f"__{rank}_0.json"
 
 
 def _bytes_of(path: Any, start: int, length: int) -> bytes:

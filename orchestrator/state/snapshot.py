@@ -18,12 +18,23 @@ Fetch = Callable[[Wanted], list[NDArray[Any]]]
 
 
 def extent_of(box: Box) -> Extent:
-    return Extent(box.name, box.shape, box.offset, tuple(box.data.shape))
+    dtype = str(box.data.dtype).removeprefix("torch.")
+    return Extent(box.name, box.shape, box.offset, tuple(box.data.shape), dtype)
 
 
 def array_of(box: Box) -> NDArray[Any]:
-    """On a virtual GPU it may be a view, which whoever keeps it must copy."""
-    return box.data.cpu().contiguous().numpy()
+    """Returns the box's numbers. The array may be a view, so whoever keeps it must copy it.
+
+    NumPy has no bf16 or fp8, so small floats travel as integers with the same bits.
+    """
+    data = box.data.detach().cpu().contiguous()
+    if data.is_floating_point() and data.itemsize < 4:
+        data = data.view(torch.int16 if data.itemsize == 2 else torch.int8)
+    return data.numpy()
+
+
+def _tensor_of(array: NDArray[Any], extent: Extent) -> torch.Tensor:
+    return torch.tensor(array).view(getattr(torch, extent.dtype))
 
 
 def in_batches(boxes: Iterable[Box]) -> Iterator[list[Box]]:
@@ -54,14 +65,14 @@ class Snapshot:
             for box in batch:
                 for extent in self._by_name[box.name]:
                     if common := box.overlap(extent.offset, extent.size):
-                        targets.append(box.data[common[0]])
+                        targets.append((box.data[common[0]], extent))
                         wanted.append((self._whole.places[extent], common[1]))
-            assert sum(t.numel() for t in targets) == sum(box.data.numel() for box in batch)
-            for target, array in zip(targets, self._fetch(wanted), strict=True):
-                target.copy_(torch.tensor(array))
+            assert sum(t.numel() for t, _ in targets) == sum(box.data.numel() for box in batch)
+            for (target, extent), array in zip(targets, self._fetch(wanted), strict=True):
+                target.copy_(_tensor_of(array, extent))
 
     def boxes(self) -> Iterator[Box]:
         """Each once, and one at a time."""
         for extent, place in self._whole.places.items():
             (array,) = self._fetch([(place, ())])
-            yield Box(extent.name, extent.shape, extent.offset, torch.tensor(array))
+            yield Box(extent.name, extent.shape, extent.offset, _tensor_of(array, extent))

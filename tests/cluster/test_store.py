@@ -4,6 +4,7 @@ import errno
 import logging
 import shutil
 import signal
+import threading
 from contextlib import suppress
 from itertools import count
 
@@ -18,6 +19,7 @@ from orchestrator.cli.main import main
 from orchestrator.config.places import matching, place, scratch
 from orchestrator.record import mirror
 from orchestrator.record.mirror import Mirror
+from orchestrator.state import checkpoint as checkpoints
 from orchestrator.state.boxes import Box
 from orchestrator.state.checkpoint import Checkpoint, write_alone, write_boxes
 from orchestrator.state.manifest import Damaged, Progress
@@ -119,6 +121,41 @@ def test_a_checkpoint_is_set_aside_with_its_files_and_its_step_can_be_saved_agai
     shelf.discard_drafts()
     assert shelf.whole() == [first] and list(second.glob("run-a/*.distcp"))
     assert Checkpoint(save(shelf, 2, "b")).progress.step == 2 and shelf.newest() == second
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_goes_over_many_connections_in_bounded_memory(store, monkeypatch, tmp_path):
+    monkeypatch.setattr(checkpoints, "OBJECT_BYTES", 400)
+    connections, real = checkpoints.CONNECTIONS, place(URL).fs.pipe_file
+    tensors = {f"t{n}": torch.randn(100) for n in range(3 * connections)}
+    all_at_once, uploaded, ahead = threading.Barrier(connections, timeout=60), [], []
+    failures = [OSError(errno.EREMOTEIO, "We encountered an internal error.")]
+
+    def upload(path, data):
+        if path.endswith(".distcp"):
+            all_at_once.wait()
+        if path.endswith(f"_{len(tensors) - 1}.distcp") and failures:
+            raise failures.pop()
+        real(path, data)
+        uploaded.append(path)
+
+    def boxes():
+        uploaded.clear()
+        for number, (name, tensor) in enumerate(tensors.items()):
+            ahead.append(number - len(uploaded))
+            yield Box.whole(name, tensor)
+
+    shelf = Shelf.at("s3://bucket/parallel", "run", patience=60)
+    draft = shelf.draft(1, "a")
+    monkeypatch.setattr(draft.fs, "pipe_file", upload)
+    shelf.patiently(lambda: write_alone(draft, boxes()), sleep=lambda _: None)
+    assert len(ahead) == 2 * len(tensors), "the failure of the last upload repeats the save"
+    assert max(ahead) <= connections + 1
+    saved = shelf.publish(draft, Progress(step=1))
+    saved.fs.get(saved.path, str(tmp_path / "copy"), recursive=True)
+    loaded = {name: torch.empty(100) for name in tensors}
+    dcp.load(loaded, checkpoint_id=tmp_path / "copy", no_dist=True)
+    torch.testing.assert_close(loaded, tensors, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("failing", range(4))
