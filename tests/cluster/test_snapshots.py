@@ -10,7 +10,7 @@ import pytest
 import ray
 from transformers import AutoModelForCausalLM
 
-from orchestrator import load_config
+from orchestrator import load_config, plan
 from orchestrator.cluster import holders, rescue
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
@@ -18,7 +18,6 @@ from orchestrator.cluster.holders import HoldersVault
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Orders
 from orchestrator.cluster.team import Team
-from orchestrator.control.planning import preview
 from orchestrator.engine.job import Saved, SnapshotRefused, Stepped
 from orchestrator.planner.hardware import GIB
 from orchestrator.state.ledger import Moment, Part, newest_whole
@@ -70,7 +69,7 @@ def bytes_held(holder):
 
 def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     """The embedding is over half of the model."""
-    model = save_model(tmp_path / "model", vocab_size=8000, hidden_size=64)
+    model = save_model(tmp_path / "m", vocab_size=8000, hidden_size=64)
     state = 12 * AutoModelForCausalLM.from_pretrained(model).num_parameters()
     run = Run.create(tmp_path, model, random_rows(), {"train.steps": 6})
     team, reports = train(crew, replace(run.job, steps=5), None, crew.nodes)
@@ -85,13 +84,14 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
 
     kept = wait_until(two_snapshots, "two snapshots of a node and of its neighbour", PATIENCE)
     whole = newest_whole(kept, 5)
+    print("FIG", [w/state for w in written], [b/state for b in bytes_served(whole).values()])
     shares = {part.name: bytes_in(part.extents) for _, part in kept if part.moment == whole.moment}
     assert list(shares.values()) == pytest.approx([state / 4] * 4, rel=0.01)
     assert max(bytes_served(whole).values()) < 0.33 * state
 
     cluster = ["cluster.device=cpu", "cluster.nodes=4", "cluster.gpus_per_node=1"]
     config = load_config([f"model.path={model}", "strategy=ddp", "strategy.dp=4", *cluster])
-    planned = preview(config, run.job.model)[1].to_dict()
+    planned = plan(config).to_dict()
     held = ray.get(
         [actor.__ray_call__.remote(bytes_held) for actor in crew.holders.actors.values()]
     )
@@ -104,6 +104,7 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     assert len(owed) == 3 and max(owed.values()) < 0.35 * state
     whole = rescue.rescue(crew, offers, 5, PATIENCE)
     assert whole.moment.step == 5 and max(bytes_served(whole).values()) < 0.4 * state
+    print("FIG", [s/state for s in shares.values()], [h/state for h in held], [b/state for b in owed.values()], [b/state for b in bytes_served(whole).values()])
     reports += train(crew, run.job, whole, crew.nodes[1:])[1]
     curve = [report.metrics for report in reports if isinstance(report, Stepped)]
     assert_same_curve(curve, single_process(model, random_rows(), steps=6)[0])

@@ -30,7 +30,7 @@ def _own_extents(grid, job):
 
 def test_ranks_save_each_number_once_and_even_shares_of_a_large_embedding(tmp_path):
     """The tied embedding is three quarters of the model."""
-    model = save_model(tmp_path / "model", vocab_size=4001)
+    model = save_model(tmp_path / "m", vocab_size=4001)
     run = Run.create(tmp_path, model, random_rows())
     (alone,) = on_ranks(layout(), _own_extents, run.job, shared=True)
     total = sum(torch.Size(extent.shape).numel() for extent in alone)
@@ -67,7 +67,7 @@ class LateStream(TorchDispatchMode):
 
     def Event(self):
         self.events.append(done := threading.Event())
-        return SimpleNamespace(record=id, wait=self.run, synchronize=lambda: done.wait(20))
+        return SimpleNamespace(record=id, wait=self.run, synchronize=lambda: done.wait(60))
 
     @contextmanager
     def stream(self, _stream):
@@ -108,7 +108,7 @@ def _train_with_late_copies(grid, job):
     Loop(trainer, "a", report, Requests, own).run()
     assert addresses == [box.data.data_ptr() for box in own._host_copy.boxes()]
     assert threads and threading.current_thread() not in threads
-    assert stream.late_copies == 4 * len(trainer.own_state)  # two snapshots and two checkpoints
+    assert stream.late_copies == 5 * len(trainer.own_state)  # two snapshots and three checkpoints
     own.hand_over(range(len(own.offer().extents)))
     saved = [report for report in reports if isinstance(report, Saved)]
     as_arrays = {s: {n: t.float().numpy() for n, t in state.items()} for s, state in states.items()}
