@@ -84,7 +84,6 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
 
     kept = wait_until(two_snapshots, "two snapshots of a node and of its neighbour", PATIENCE)
     whole = newest_whole(kept, 5)
-    print("FIG", [w/state for w in written], [b/state for b in bytes_served(whole).values()])
     shares = {part.name: bytes_in(part.extents) for _, part in kept if part.moment == whole.moment}
     assert list(shares.values()) == pytest.approx([state / 4] * 4, rel=0.01)
     assert max(bytes_served(whole).values()) < 0.33 * state
@@ -104,7 +103,6 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     assert len(owed) == 3 and max(owed.values()) < 0.35 * state
     whole = rescue.rescue(crew, offers, 5, PATIENCE)
     assert whole.moment.step == 5 and max(bytes_served(whole).values()) < 0.4 * state
-    print("FIG", [s/state for s in shares.values()], [h/state for h in held], [b/state for b in owed.values()], [b/state for b in bytes_served(whole).values()])
     reports += train(crew, run.job, whole, crew.nodes[1:])[1]
     curve = [report.metrics for report in reports if isinstance(report, Stepped)]
     assert_same_curve(curve, single_process(model, random_rows(), steps=6)[0])
