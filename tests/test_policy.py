@@ -1,15 +1,18 @@
 """What the run decides when something happens, as pure functions."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
 from orchestrator import Config, RunFailed, UserError, load_config
+from orchestrator.cluster.inventory import Stock
 from orchestrator.cluster.orders import Failure
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.control import policy
 from orchestrator.control.history import LEFT_OUT_SECONDS, History
+from orchestrator.control.stop import Stop
 from orchestrator.control.supervisor import Supervisor
 from orchestrator.planner.choose import ClusterTooSmall
 from tests.support.planning import MAIN, WORK, degrees, llama, real, virtual, work
@@ -89,6 +92,29 @@ def test_only_lost_hardware_is_retried_and_not_for_ever(cause, gives_up_at):
         supervisor._not_started(failure)
     with pytest.raises(RunFailed, match="lost"):
         supervisor._not_started(failure)
+
+
+def test_an_assert_is_a_bug_only_on_a_second_gpu_with_no_step_between():
+    history = History()
+    assert not history.record_program_error("a", "0") and not history.record_program_error("a", "0")
+    history.made_progress(["a"])
+    assert not history.record_program_error("a", "1")
+    assert history.record_program_error("b", "1")
+
+
+def test_an_assert_that_recurs_on_the_only_gpu_fails_the_run_and_does_not_wait(monkeypatch):
+    monkeypatch.setattr("orchestrator.control.staffing.ask_autoscaler", (asked := []).append)
+    monkeypatch.setattr("orchestrator.control.staffing.SETTLE_SECONDS", 0)
+    (node,) = virtual(1)
+    crew = Mock(review=lambda _: [], count=lambda warm: Counter())
+    scout = Mock(stock=Stock([node], 1, {}), heard_from=list, draining=set())
+    supervisor = Supervisor(Mock(config=Config()), WORK, crew, scout, Mock(), Stop(None))
+    failure = Failure("hardware", "An assert.", frozenset({node.id}), gpu="0", program_trace="at f")
+    for _ in range(2):
+        supervisor._survive(failure, Mock())
+    with pytest.raises(RunFailed, match=r"(?s)An assert.*too few other GPUs.*at f"):
+        supervisor.run()
+    assert asked == [2], "the autoscaler is asked for a GPU beside the one that is left out"
 
 
 def test_a_node_that_fails_three_times_with_no_step_between_is_left_out_unless_it_is_the_last():

@@ -1,8 +1,11 @@
 # From the repository's folder: docker build -f examples/clusters/Dockerfile -t orchestrator .
-# torch's wheels bring CUDA's libraries along, so the host needs only NVIDIA's driver and toolkit.
+# torch's wheels bring CUDA's libraries along, so the host needs only NVIDIA's container toolkit
+# and its driver, in version 580 or later for CUDA 13.
 FROM python:3.11-slim
 # KubeRay's probes call wget, Ray's launcher calls rsync, and torch.compile needs a compiler.
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ rsync wget \
+# Without libibverbs and its providers, NCCL falls back from InfiniBand and RoCE to TCP.
+RUN apt-get update && apt-get install --yes --no-install-recommends \
+    g++ rsync wget libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/orchestrator
 COPY pyproject.toml constraints.txt README.md ./

@@ -1,6 +1,6 @@
 # A KubeRay job on spot GPU nodes that come and go: kubectl apply -f rayjob.yaml
-# Put in your image, your bucket and your cloud's label for spot nodes. The secret `s3` holds
-# AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# Put in your image, your bucket and your cloud's labels for spot and on-demand nodes. The secret `s3`
+# holds AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION. GPU nodes need NVIDIA's driver 580.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -21,7 +21,10 @@ spec:
     headGroupSpec:  # it has the driver, so it must not be a spot node
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata:
+          annotations: {karpenter.sh/do-not-disrupt: "true"}
         spec:
+          nodeSelector: {karpenter.sh/capacity-type: on-demand}
           containers:
             - name: head
               image: REGISTRY/orchestrator

@@ -17,6 +17,7 @@ from orchestrator.cluster.holders import Holders
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Failure
 from orchestrator.cluster.parcels import Parcel
+from orchestrator.cluster.run_files import FileCollector
 from orchestrator.cluster.worker import THREADS, Worker
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.engine.job import Job
@@ -34,6 +35,7 @@ class Hand:
     actor: Any
     waits_for: Any
     """The call for its pid, then the one that warms it, then nothing."""
+    title: str = "Worker"
     pid: int | None = None
     hired_at: float = field(default_factory=time.monotonic)
     pulse: tuple[Any, float] | None = None
@@ -58,6 +60,10 @@ class Crew:
         self._generations = count()
         self.hands: list[Hand] = []
         self.holders = Holders(self._prefix)
+        self.files = FileCollector()
+        self._quarantined: dict[str, set[str]] = defaultdict(set)
+        self._placeholders: list[Hand] = []
+        """These idle actors hold quarantined GPUs, so that Ray hands out the node's other ones."""
 
     def __enter__(self) -> Self:
         return self
@@ -73,6 +79,14 @@ class Crew:
         """By node."""
         return Counter(hand.node.id for hand in list(self.hands) if hand.is_warm or not warm)
 
+    def held(self) -> Counter[str]:
+        """Counts the GPUs that this run has reserved on each node, quarantined ones included."""
+        return Counter(hand.node.id for hand in (*self.hands, *self._placeholders))
+
+    def quarantine(self, node_id: str, gpu: str) -> None:
+        """No later worker will use this GPU."""
+        self._quarantined[node_id].add(gpu)
+
     def can_run(self, nodes: Sequence[Node]) -> bool:
         return not Counter(node.id for node in nodes) - self.count(warm=True)
 
@@ -82,11 +96,14 @@ class Crew:
         for rank, node in enumerate(nodes):
             there[node.id] -= 1
             if there[node.id] < 0:
-                name = f"{self._prefix}/worker-{next(self._hired)}"
                 title = f"Hired as {layout.describe(rank)}" if layout else "Worker"
-                actor = self._actor.options(name=name, num_gpus=gpus, **on_node(node.id))
-                worker = actor.remote(title)
-                self.hands.append(Hand(node, worker, worker.pid.remote()))
+                self._start_worker(node, title, gpus)
+
+    def _start_worker(self, node: Node, title: str, gpus: int) -> None:
+        name = f"{self._prefix}/worker-{next(self._hired)}"
+        actor = self._actor.options(name=name, num_gpus=gpus, **on_node(node.id))
+        worker = actor.remote(title, self.files.token)
+        self.hands.append(Hand(node, worker, worker.pid.remote(), title))
 
     def staff(self, nodes: Sequence[Node]) -> Failure | None:
         """Hires, and waits until all are warm."""
@@ -123,9 +140,15 @@ class Crew:
         answer = ray.get(hand.waits_for)
         if hand.pid is None:
             hand.pid = answer
+            self.files.expect(hand.node.id)
             hand.waits_for = hand.actor.warm.options(name="warming up").remote(
-                hand.node.virtual, self._model, self.parcels
+                hand.node.virtual, self._model, self.parcels, self._quarantined[hand.node.id]
             )
+            return None
+        if answer == "quarantined":
+            self.hands = [other for other in self.hands if other is not hand]
+            self._placeholders.append(hand)
+            self._start_worker(hand.node, hand.title, gpus=1)
             return None
         hand.waits_for = None
         return answer and replace(answer, nodes=frozenset({hand.node.id}))
@@ -140,6 +163,10 @@ class Crew:
     def dismiss(self, hands: Iterable[Hand]) -> None:
         leaving = set(hands)
         self.hands = [hand for hand in self.hands if hand not in leaving]
+        if self._placeholders:  # one that is alone would keep the autoscaler from removing its node
+            in_use = self.count()
+            leaving |= {hand for hand in self._placeholders if not in_use[hand.node.id]}
+            self._placeholders = [hand for hand in self._placeholders if hand not in leaving]
         for hand in leaving:
             ray.kill(hand.actor)
 

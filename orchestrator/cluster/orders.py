@@ -10,7 +10,14 @@ from orchestrator.state.manifest import Damaged
 from strategies import Layout
 
 Cause = Literal[
-    "worker_died", "node_died", "hang", "out_of_memory", "unreadable", "error", "bad_request"
+    "worker_died",
+    "node_died",
+    "hang",
+    "out_of_memory",
+    "hardware",
+    "unreadable",
+    "error",
+    "bad_request",
 ]
 
 
@@ -27,6 +34,12 @@ class Failure:
     """The rank only lost its peers. The cause is likely to be elsewhere."""
     damage: Damaged | None = None
     """What made a checkpoint unreadable."""
+    gpu: str | None = None
+    """For a `hardware` failure, this is Ray's id of the GPU on the one node in `nodes`."""
+    program_trace: str | None = None
+    """For a `hardware` failure that a bug could also explain, this is the rank's traceback."""
+    in_library: bool = False
+    """A library such as cuBLAS or NCCL ran out of memory, and not torch's allocator."""
 
     @property
     def is_final(self) -> bool:

@@ -3,35 +3,37 @@
 import gc
 import os
 import pickle
-import re
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
 import torch
 
 from orchestrator.cluster import ray_internals
+from orchestrator.cluster.classify import classify
 from orchestrator.cluster.holders import HoldersVault, fetch
 from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
-from orchestrator.engine.job import Halted, Job, Report, TrainingError
+from orchestrator.cluster.run_files import Outbox
+from orchestrator.engine.environment import cpu_threads
+from orchestrator.engine.job import Job, Report
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
 from orchestrator.engine.warm import warm_up
 from orchestrator.state.ledger import Whole
-from orchestrator.state.manifest import Damaged
 from orchestrator.state.snapshot import Snapshot
 from strategies import UserError
 from strategies.grid import Grid
 
 HAND_OVER_SECONDS = 600
+CONNECT_GRACE_SECONDS = 2
+"""After a cut, a rank has this long to come out of connecting its NCCL communicators."""
 
 
 class Rank:
@@ -39,9 +41,12 @@ class Rank:
         self,
         signals: Mapping[tuple[int, str], threading.Event],
         folders: Mapping[Path | None, Path],
+        gpu: str | None,
+        outbox: Outbox,
     ) -> None:
-        """`folders` says where this node has each of the driver's."""
-        self._signals, self._folders = signals, folders
+        """`folders` says where this node has each of the driver's. `gpu` is Ray's id for it."""
+        self._signals, self._folders, self._gpu = signals, folders, gpu
+        self.outbox = outbox
         self._device = torch.device("cpu")
         self._meeting = Meeting()
         self.generation = -1
@@ -50,27 +55,31 @@ class Rank:
     def warm(self, virtual: bool, model: bytes | None) -> Failure | None:
         """`model` is the driver's config of it, still pickled, as reading it imports the family."""
         try:
-            self._device = self._device if virtual else _own_gpu()
+            if not virtual:
+                self._device = _device_of(self._gpu)
+                cores, gpus = ray_internals.usable_cores(), ray_internals.machine_gpu_count()
+                torch.set_num_threads(cpu_threads(cores, gpus))
             warm_up(pickle.loads(model) if model else None, self._device)
         except Exception as error:
-            return _failure(error, f"A worker on {socket.gethostname()}")
+            return self._failure(error, f"A worker on {socket.gethostname()}")
         return None
 
     def call(
         self, seat: Seat, listener: socket.socket | None, work: Callable[..., Any], *args: Any
     ) -> Ending:
-        self.leave()
-        self._meeting = Meeting(self._signals[seat.generation, "halt"])
-        self.generation = seat.generation
+        halted = self._signals[seat.generation, "halt"]
         try:
+            self.leave()  # this raises if the GPU has failed since the last generation
+            self._meeting = Meeting(halted)
+            self.generation = seat.generation
             grid = self._meeting.join(seat.layout, seat.rank, self._device, seat.address, listener)
             here = (arg.moved(self._folders) if isinstance(arg, Job) else arg for arg in args)
             return Ending(result=work(grid, *here))
         except Exception as error:
-            if self._is_asked_to("halt"):
+            if halted.is_set():
                 self._quit_if_poisoned()
                 return Ending()
-            return Ending(_failure(error, f"Rank {seat.rank}"))
+            return Ending(self._failure(error, f"Rank {seat.rank}"))
 
     def train(
         self,
@@ -85,6 +94,8 @@ class Rank:
         snapshots = None
         if self.loop:
             snapshots, self.loop.stepping_since = self.loop.snapshots, None
+        if ending.failure and ending.failure.cause == "hardware":
+            return ending  # the GPU's memory can no longer be read or trusted
         return Ending(ending.failure, offer=snapshots.offer() if snapshots else None)
 
     def _train(
@@ -116,7 +127,12 @@ class Rank:
 
     def cut(self, generation: int) -> None:
         if generation == self.generation:
-            self._meeting.cut()
+            meeting = self._meeting
+            meeting.cut()
+            # An abort cannot reach a communicator that is still being created. The rank has no
+            # state yet, so ending the process is the quickest way to free its GPU.
+            if not meeting.wait_until_not_connecting(CONNECT_GRACE_SECONDS):
+                os._exit(1)
 
     def leave(self) -> None:
         self.loop = None
@@ -132,36 +148,36 @@ class Rank:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
         except RuntimeError:
+            _log_exception()
             os._exit(1)
+
+    def _failure(self, error: Exception, who: str) -> Failure:
+        """Logs and classifies the error that is being handled."""
+        _log_exception()
+        failure = classify(error, who, self._gpu)
+        # After a failed kernel, the next call may report something else, such as an allocation
+        # that failed. CUDA then repeats the real error on every call, and this one does not block.
+        if self._device.type == "cuda" and torch.cuda.is_initialized():
+            try:
+                torch.cuda.current_stream(self._device).query()
+            except RuntimeError as sticky:
+                return classify(sticky, who, self._gpu)
+        return failure
 
     def _is_asked_to(self, name: str) -> bool:
         return self._signals[self.generation, name].is_set()
 
 
-def _own_gpu() -> torch.device:
+def _log_exception() -> None:
+    with suppress(OSError):  # the node's disk may be full
+        traceback.print_exc()
+
+
+def _device_of(gpu_id: str | None) -> torch.device:
     if not torch.cuda.is_available():
         raise UserError(
             f"{socket.gethostname()} has a GPU that torch {torch.__version__} cannot use. "
             "Install a CUDA build that suits its driver, or set cluster.device=cpu."
         )
     visible = [gpu.id for gpu in ray_internals.local_gpus()]
-    return torch.device("cuda", visible.index(str(ray.get_gpu_ids()[0])))
-
-
-def _failure(error: Exception, who: str) -> Failure:
-    failure = partial(Failure, time=time.time())
-    if isinstance(error, Damaged):
-        detail = f"{who} cannot read {error.checkpoint}, and the driver can: {error.reason}."
-        return failure("unreadable", detail, damage=error)
-    if isinstance(error, UserError):
-        return failure("bad_request", str(error))
-    if isinstance(error, TrainingError):
-        return failure("error", str(error))
-    if isinstance(error, torch.OutOfMemoryError):
-        return failure("out_of_memory", f"{who}: {error}")
-    lost_touch = torch.distributed.DistError, ray.exceptions.RayError, Halted
-    # gloo raises a bare RuntimeError, which begins with the place in its source.
-    if isinstance(error, lost_touch) or re.match(r"\[[^\]]*gloo/|Gloo ", str(error)):
-        reason = f"{who} lost touch with another: {str(error).strip().splitlines()[0]}"
-        return failure("hang", reason, in_collective=True)
-    return failure("error", f"{who} failed.\n{''.join(traceback.format_exception(error))}")
+    return torch.device("cuda", visible.index(str(gpu_id)))

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, state, utils, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.thirdparty import pynvml
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2
 
+from orchestrator.cluster.pci import refuse_unusable_gpus
 from strategies import UserError
 
 
@@ -37,11 +39,27 @@ def local_gpus() -> list[Gpu]:
             pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
             pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
         ):
+            refuse_unusable_gpus()
             return []
         raise UserError(
             f"The NVIDIA driver does not work ({error}). Mend it, or set cluster.device=cpu."
         ) from None
     return gpus
+
+
+def machine_gpu_count() -> int:
+    """Counts the NVIDIA GPUs of this machine or container, whatever `CUDA_VISIBLE_DEVICES` says."""
+    pynvml.nvmlInit()
+    try:
+        return pynvml.nvmlDeviceGetCount()
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def usable_cores() -> int:
+    """Counts the cores that this process may use, within its affinity and its container's quota."""
+    quota = utils.get_num_cpus(override_docker_cpu_warning=True)
+    return min(int(quota), len(os.sched_getaffinity(0)))
 
 
 def _describe(name: str) -> Gpu:
@@ -72,6 +90,12 @@ def drain(address: str, node_id: str) -> None:
 
 def session_folder() -> str:
     return worker.global_worker.node.get_session_dir_path()
+
+
+def own_log_files() -> list[Path]:
+    """Returns the files to which Ray sends this worker's stdout and stderr, if it uses any."""
+    paths = worker.global_worker.get_out_file_path(), worker.global_worker.get_err_file_path()
+    return [Path(path) for path in paths if path]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -30,6 +31,8 @@ class Team:
         self._watch = Watch(crew, self.hands, patience)
         self._working: dict[Hand, Any] = {}
         self._endings: dict[Hand, Ending] = {}
+        self._unusable: set[Hand] = set()
+        """The process of each of these has ended, or its CUDA context has failed."""
         self._asking: Any = None
         self._looks_again_at = 0.0
 
@@ -118,10 +121,11 @@ class Team:
         self._working = {h: call for h, call in self._working.items() if h in self._crew.hands}
         for hand in self._working:
             hand.actor.cut.remote(self.generation)
-        is_final = error and error.is_final and not loss
+        # After a final error, the ranks are waited for only if they may have steps to hand over.
+        is_final = error and error.is_final and not loss and not self._watch.longest_step
         patience = max(RETURN_SECONDS, 2 * self._watch.longest_step)
         self._collect(RETURN_AFTER_AN_ERROR_SECONDS if is_final else patience)
-        self._crew.dismiss(self._working)
+        self._crew.dismiss({*self._working, *self._unusable})
         return loss or error or self._watch.stall()
 
     def offers(self) -> list[tuple[Hand, Part]]:
@@ -138,8 +142,17 @@ class Team:
             call = self._working.pop(hand)
             self._endings[hand] = Ending(Failure("hang", "A rank was lost.", in_collective=True))
             try:
-                self._endings[hand] = ray.get(call)
+                self._endings[hand] = ending = ray.get(call)
             except RayTaskError as error:
                 self._endings[hand] = Ending(Failure("error", str(error)))
             except RayError:
-                continue
+                self._unusable.add(hand)
+            else:
+                if ending.failure and ending.failure.cause == "hardware":
+                    self._unusable.add(hand)
+                    self._endings[hand] = Ending(_blaming(hand, ending.failure))
+
+
+def _blaming(hand: Hand, failure: Failure) -> Failure:
+    detail = f"{failure.detail.rstrip('.')}. It was process {hand.pid} on {hand.node}."
+    return replace(failure, detail=detail, nodes=frozenset({hand.node.id}))

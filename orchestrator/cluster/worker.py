@@ -14,14 +14,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import psutil
 import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
 from orchestrator.cluster.parcels import Parcel
+from orchestrator.cluster.run_files import Outbox
+from orchestrator.engine import environment
 from orchestrator.engine.job import Protected, Report
 
 if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
@@ -38,7 +39,7 @@ class Worker:
     A message names its generation, so a late one cannot reach the next.
     """
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, outbox_token: str) -> None:
         self._title = title
         self._ip = ray.util.get_node_ip_address()
         self._listener: socket.socket | None = None
@@ -46,10 +47,13 @@ class Worker:
         self._rank: Rank | None = None
         self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
         self._signals: dict[tuple[int, str], threading.Event] = defaultdict(threading.Event)
-        # gloo would pick its interface by the host's name, which need not be on Ray's network.
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == self._ip for entry in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        # gloo and NCCL would each pick an interface that need not be on Ray's network.
+        environment.use_interface_of(self._ip)
+        self._outbox = Outbox(outbox_token, ray.get_runtime_context().get_node_id())
+        stem = f"logs/{socket.gethostname()}-{os.getpid()}-{outbox_token}"
+        with suppress(OSError):  # a worker can do without its logs
+            for file in ray_internals.own_log_files():
+                self._outbox.add(file, stem + file.suffix)
 
     def __repr__(self) -> str:
         """Ray asks only once. The name of its running task has its present seat and state."""
@@ -58,15 +62,30 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
-    def warm(self, virtual: bool, model: bytes | None, parcels: Sequence[Parcel]) -> Failure | None:
-        """Does all that is slow and needs no peers, so that no other rank waits for it."""
+    def warm(
+        self,
+        virtual: bool,
+        model: bytes | None,
+        parcels: Sequence[Parcel],
+        quarantined: Collection[str],
+    ) -> Failure | Literal["quarantined"] | None:
+        """Does all that is slow and needs no peers, so that no other rank waits for it.
+
+        A worker that Ray gave one of the `quarantined` GPUs says so, and does not touch that GPU.
+        """
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+        if gpu in quarantined:
+            return "quarantined"
+        if not virtual:
+            environment.configure_allocator()
 
         def start() -> Failure | None:
             gc.disable()  # importing makes millions of objects, and all of them stay
             with _hidden(NOT_FOR_TRAINING):
                 from orchestrator.cluster.rank import Rank
 
-            self._rank = Rank(self._signals, {p.path: p.here() or p.path for p in parcels})
+            folders: dict[Path | None, Path] = {p.path: p.here() or p.path for p in parcels}
+            self._rank = Rank(self._signals, folders, gpu, self._outbox)
             failure = self._rank.warm(virtual, model)
             gc.freeze()
             gc.enable()

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from orchestrator.planner.hardware import Node
+from strategies import Layout
 
 STRIKES, LEFT_OUT_SECONDS = 3, 600.0
+GPU_FAULTS = 2
+"""A GPU with this many errors is quarantined for the rest of the run."""
 CALM_SECONDS = 90.0
 """A node that fails this soon after the run has grown onto it has flapped."""
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10.0, 600.0
@@ -30,9 +33,18 @@ class History:
     _began_from: float = inf
     _room: dict[str, float] = field(default_factory=dict)
     """By kind of GPU."""
+    quarantined_gpus: Counter[str] = field(default_factory=Counter)
+    """The number of quarantined GPUs on each node."""
+    _gpu_faults: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The number of errors of each GPU, by its node and Ray's id for it."""
+    _program_errors: set[tuple[str, str | None]] = field(default_factory=set)
+    """The GPUs that, since the last new step, had an error that a bug could explain."""
+    _library_ooms: set[Layout] = field(default_factory=set)
+    """The layouts under which a library has run out of memory."""
 
     def made_progress(self, nodes: Iterable[str]) -> None:
         self.failures_in_a_row = 0
+        self._program_errors.clear()
         for node in nodes:
             self._strikes.pop(node, None)
 
@@ -67,6 +79,29 @@ class History:
                 del self._strikes[node]
         self._gone |= set(nodes) if gone else set()
         return [] if gone else out
+
+    def record_gpu_fault(self, node: str, gpu: str) -> bool:
+        """Returns whether the GPU is now quarantined."""
+        self._gpu_faults[node, gpu] += 1
+        if self._gpu_faults[node, gpu] != GPU_FAULTS:
+            return False
+        self.quarantined_gpus[node] += 1
+        return True
+
+    def record_program_error(self, node: str, gpu: str | None) -> bool:
+        """Returns whether another GPU had such an error too, with no new step between."""
+        self._program_errors.add((node, gpu))
+        return len(self._program_errors) > 1
+
+    def record_library_oom(self, layout: Layout) -> bool:
+        """Returns whether a library has run out of memory under this layout before."""
+        is_repeated = layout in self._library_ooms
+        self._library_ooms.add(layout)
+        return is_repeated
+
+    def forget_ooms(self) -> None:
+        """Gives every GPU its full memory again."""
+        self._room.clear()
 
     def ran_out(self, nodes: Iterable[Node], estimate: float) -> None:
         """The estimate was too low. So whatever is estimated near it is taken not to fit."""

@@ -87,7 +87,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
         with stop.listening():
             while True:
                 if journal.saves.step < job.steps:
-                    job = _train(job, work, embedded, journal, stop)
+                    job = _train(job, work, embedded, folder, journal, stop)
                 if journal.saves.step < job.steps or _leaves_results(job, model, folder, journal):
                     break
             saved = journal.saves.step
@@ -118,7 +118,9 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: Stop)
     return result
 
 
-def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, stop: Stop) -> Job:
+def _train(
+    job: Job, work: Workload, embedded: list[Node], folder: RunFolder, journal: Journal, stop: Stop
+) -> Job:
     """Returns the job with its precision settled."""
     from orchestrator.control.prepare import shared_paths
 
@@ -134,7 +136,7 @@ def _train(job: Job, work: Workload, embedded: list[Node], journal: Journal, sto
     with job.shelf.marked() as marker, connect(config.cluster, say), Crew(job) as crew:
         survey = Survey(crew, even_loopback=False)
         inventory = Inventory(config, [marker, *shared_paths(job)], survey.measured, crew.parcels)
-        with Scout(inventory, crew.count) as scout:
+        with crew.files.copying_to(folder, crew.count), Scout(inventory, crew.held) as scout:
             supervisor = Supervisor(job, work, crew, scout, journal, stop)
             try:
                 supervisor.run()

@@ -27,6 +27,8 @@ LOOK_SECONDS = 0.5
 """Between two looks at the cluster during training."""
 SPARE_SECONDS = 60
 """For which a warm worker that no plan wants is kept, before its GPU is left to other jobs."""
+SETTLE_SECONDS = 5
+"""After this time, the inventory shows the GPUs of workers that were ended as free."""
 QUEUE_SECONDS = 30
 """For which a run waits for GPUs that other jobs hold, before it asks for new ones beside them."""
 
@@ -49,6 +51,7 @@ class Staffing:
         self._planned = lru_cache(maxsize=4)(self._replan)
         self._refused: set[str] = set()
         self._target: Plan | None = None
+        self._instead_of_waiting: RunFailed | None = None
         self._changed_at = time.monotonic()
         self._needed, self._asked_for, self._looked_at = 0, 0, -LOOK_SECONDS
 
@@ -58,10 +61,10 @@ class Staffing:
         while not stop.signal and not (said and stop.wanted):
             self._review(POLL_SECONDS if self._target else 0)
             if self._target and self._crew.can_run(self._target.nodes):
-                plan, self._target = self._target, None
+                plan, self._target, self._instead_of_waiting = self._target, None, None
                 return plan
             if self.first and isinstance(at_once := self._plan_on(self._nodes(warm=True)), Plan):
-                self._target = None
+                self._target = self._instead_of_waiting = None
                 return at_once
             found = self._target or self._plan_on(self._nodes())
             if isinstance(found, Plan):
@@ -117,6 +120,10 @@ class Staffing:
         found = self._plan_on(self._nodes())
         return None if isinstance(found, Plan) else found
 
+    def fail_instead_of_waiting(self, error: RunFailed) -> None:
+        """Has the next `next_plan` raise this error if the GPUs that are there allow no plan."""
+        self._instead_of_waiting = error
+
     def keepers(self, plan: Plan) -> list[str]:
         """The nodes that hold a plan's snapshots: its own and, if it has only one, another."""
         own = list(dict.fromkeys(node.id for node in plan.nodes))
@@ -147,8 +154,10 @@ class Staffing:
 
     def _nodes(self, *, warm: bool = False) -> list[Node]:
         stock, counts = self._scout.stock, self._crew.count(warm=warm)
+        # The stock counts a quarantined GPU, whether it is free or a placeholder holds it.
+        bad = self._history.quarantined_gpus
         nodes = [
-            replace(node, gpus=counts[node.id] if warm else max(node.gpus, counts[node.id]))
+            replace(node, gpus=max(0 if warm else node.gpus - bad[node.id], counts[node.id]))
             for node in stock.nodes
             if node.id not in self._scout.draining
         ]
@@ -166,10 +175,11 @@ class Staffing:
             return problem
 
     def _ask_for(self, least: int, taken: int = 0) -> None:
-        """The request is for the whole cluster, so what is `taken` by others comes on top."""
+        """The request is for the whole cluster, so taken and quarantined GPUs come on top."""
         elastic = self._config.elastic
         self._needed = elastic.max_gpus or max(least, elastic.min_gpus or 1, self._needed)
-        if (wanted := self._needed + taken) != self._asked_for:
+        bad = sum(self._history.quarantined_gpus[node.id] for node in self._scout.stock.nodes)
+        if (wanted := self._needed + taken + bad) != self._asked_for:
             ask_autoscaler(wanted)
             self._asked_for = wanted
 
@@ -177,6 +187,8 @@ class Staffing:
         config, patience = self._config, self._config.elastic.wait_timeout_s
         if not self.first and policy.is_hopeless(config.strategy, self._scout.stock.largest_node):
             raise problem
+        if self._instead_of_waiting and waited >= SETTLE_SECONDS:
+            raise self._instead_of_waiting
         if patience is not None and waited >= patience:
             raise (RunFailed if self.first else UserError)(
                 f"{problem} The run waited for elastic.wait_timeout_s={patience:g}."

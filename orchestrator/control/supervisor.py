@@ -15,7 +15,7 @@ from orchestrator.cluster.orders import Failure, Orders
 from orchestrator.cluster.scout import Scout
 from orchestrator.cluster.team import Team
 from orchestrator.control import policy
-from orchestrator.control.history import LEFT_OUT_SECONDS, STRIKES, History
+from orchestrator.control.history import GPU_FAULTS, LEFT_OUT_SECONDS, STRIKES, History
 from orchestrator.control.journal import Journal
 from orchestrator.control.staffing import Staffing
 from orchestrator.control.stop import Stop
@@ -67,14 +67,18 @@ class Supervisor:
                 team = self._start(plan)
                 self._train(team, plan)
                 failure = self._end(team, plan)
+                if failure:
+                    self._refuse(failure)
                 if self._in_memory and self._in_memory.moment.step == self.job.steps:
                     self._save()
                 if self._stop.wanted or journal.saves.step == self.job.steps:
                     break
                 if failure:
                     self._survive(failure, plan)
-        except (RunFailed, UserError):
-            self._save()
+        except Exception as error:
+            # An OSError comes from the storage, which has been waited for already.
+            if not isinstance(error, OSError) and not journal.errands.has_failed:
+                self._save_before_failing()
             raise
         finally:
             journal.display.end_steps()
@@ -140,12 +144,35 @@ class Supervisor:
             journal.saves.go_back_from(failure.damage)
             failure = None
         if failure:
+            failure = self._blame(failure)
             journal.failure(failure, shown=not failure.is_final)
-            self._refuse(failure)
         is_over = self._stop.wanted or journal.saves.step == self.job.steps
         if not (is_over and journal.saves.step >= journal.furthest):
             self._rescue(team.offers())
         return failure
+
+    def _blame(self, failure: Failure) -> Failure:
+        """An error such as a device-side assert is the program's if it recurs on another GPU."""
+        if failure.program_trace and self._history.record_program_error(
+            min(failure.nodes), failure.gpu
+        ):
+            why = "It happened on another GPU too, so the hardware is not to blame."
+            return Failure("error", _as_a_bug(failure, why))
+        return failure
+
+    def _save_before_failing(self) -> None:
+        """Saves the newest state in memory. The error that ends the run is not replaced."""
+        journal, before = self._journal, self._journal.saves.step
+        try:
+            if self._is_training and self._team and self._plan:
+                self._end(self._team, self._plan)
+            # After steps whose gradient was not finite, the weights are suspect.
+            if self._in_memory and not self._in_memory.progress.bad_steps:
+                self._save()
+        except Exception as error:
+            journal.display.say(f"The state in memory could not be saved: {error}", "Failure")
+        if journal.saves.step > before:
+            journal.display.say(f"Step {journal.saves.step} is saved.")
 
     def _rescue(self, offers: Sequence[tuple[Hand, Part]]) -> None:
         self._in_memory = rescue.rescue(self._crew, offers, self._journal.furthest, self._patience)
@@ -221,9 +248,18 @@ class Supervisor:
         if failure.cause != "out_of_memory":
             self._count(failure)
             return
+        # A library may only have lost its memory to torch's cache, which re-forming empties.
+        if failure.in_library and not self._history.record_library_oom(plan.layout):
+            self._count(failure)
+            return
         self._history.ran_out(plan.nodes, plan.estimate.memory["peak"])
         if problem := self._staffing.problem():
-            raise RunFailed(f"It ran out of memory, and no layout takes clearly less. {problem}")
+            if not failure.in_library:
+                raise RunFailed(
+                    f"It ran out of memory, and no layout takes clearly less. {problem}"
+                )
+            self._history.forget_ooms()
+            self._count(failure)
 
     def _not_started(self, failure: Failure) -> None:
         """A new node that is no good must not end a run that goes well without it."""
@@ -235,6 +271,8 @@ class Supervisor:
     def _count(self, failure: Failure) -> None:
         history, elastic = self._history, self.job.config.elastic
         history.failures_in_a_row += not self._is_training
+        if failure.cause == "hardware":
+            self._count_gpu_fault(failure)
         if failure.gone and failure.cause == "hang":
             self._scout.listen_for(failure.nodes)
         for node in history.lost(failure.nodes, time.monotonic(), gone=failure.gone):
@@ -248,3 +286,25 @@ class Supervisor:
                 f"{failure.detail} That is {history.failures_in_a_row} in a row with no new step, "
                 f"and elastic.max_restarts is {elastic.max_restarts}."
             )
+
+    def _count_gpu_fault(self, failure: Failure) -> None:
+        node, gpu = min(failure.nodes), failure.gpu
+        if gpu is None or not self._history.record_gpu_fault(node, gpu):
+            return
+        self._crew.quarantine(node, gpu)
+        detail = (
+            f"GPU {gpu} of the node {node[:8]} has had {GPU_FAULTS} errors, and is left out for "
+            "the rest of the run."
+        )
+        self._journal.notice("gpu_left_out", "GPU", detail, node=node, gpu=gpu)
+        if failure.program_trace:
+            why = "It happened twice, and there are too few other GPUs to try it on."
+            self._staffing.fail_instead_of_waiting(RunFailed(_as_a_bug(failure, why)))
+
+
+def _as_a_bug(failure: Failure, why: str) -> str:
+    return (
+        f"{failure.detail} {why} Check the model, the loss and the token ids. The worker's file in "
+        "logs/ has the kernel's own message, and CUDA_LAUNCH_BLOCKING=1 makes this traceback "
+        f"exact.\n{failure.program_trace}"
+    )

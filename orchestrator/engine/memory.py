@@ -10,6 +10,9 @@ from torch import Tensor
 
 from orchestrator.engine.live_bytes import LiveBytes
 
+LIBRARY_HEADROOM_BYTES = 2**30
+"""torch's cache leaves this much free for NCCL's buffers, cuBLAS's handles and CUDA's kernels."""
+
 
 class Meter(ABC):
     def adopt(self, tensors: Iterable[Tensor]) -> None:
@@ -37,11 +40,18 @@ def meter_for(device: torch.device, cap_gib: float | None) -> Meter:
     return HeapMeter() if cap is None else CappedMeter(cap)
 
 
+def allocator_limit(available: int, cap: int | None) -> int:
+    """Returns the bytes that torch's allocator may take of those that nothing else has taken."""
+    limit = available - min(LIBRARY_HEADROOM_BYTES, available // 10)
+    return min(limit, cap or limit)
+
+
 class CudaMeter(Meter):
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device = device
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min((cap or total) / total, 1.0), device)
+        free, total = torch.cuda.mem_get_info(device)
+        limit = allocator_limit(free + torch.cuda.memory_reserved(device), cap)
+        torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0), device)
 
     def take_peak(self) -> int:
         peak = torch.cuda.max_memory_allocated(self._device)

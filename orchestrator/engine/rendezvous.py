@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from orchestrator.engine import torch_internals
+from orchestrator.engine import environment, torch_internals
+from orchestrator.engine.communicators import first_operations
 from orchestrator.engine.job import Halted
 from strategies import Layout
 from strategies.grid import TIMEOUT, Grid
@@ -21,13 +22,6 @@ from strategies.grid import TIMEOUT, Grid
 Address = str | tuple[str, int]
 """A file, for ranks on one machine, or the host and port of rank 0."""
 POLL_SECONDS = 0.003
-NCCL_SETTINGS = {
-    # Otherwise the watchdog ends the process when a peer is lost,
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # and holds its group up for a minute after any error, for a dump to be written.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-}
 
 
 class Meeting:
@@ -38,6 +32,8 @@ class Meeting:
         self._is_nccl = False
         self._sockets: list[socket.socket] = []
         self._cutting = threading.Lock()
+        self._not_connecting = threading.Event()
+        self._not_connecting.set()
 
     def join(
         self,
@@ -52,10 +48,10 @@ class Meeting:
         members = {"rank": rank, "world_size": layout.gpus}
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            os.environ.update(NCCL_SETTINGS)
+            environment.configure_nccl()
             self._is_nccl = True
             dist.init_process_group("nccl", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
-            return self._unless_halted(Grid.form(layout, device))
+            return self.connect(Grid.form(layout, device))
 
         # gloo's socket thread spins if it pushes the sender off its core. Under this policy, which
         # gloo's threads inherit, none that wakes does that. Small messages go five times as fast.
@@ -68,6 +64,29 @@ class Meeting:
         new = [line for inode, line in _open_sockets() if inode not in before]
         self._sockets = _gloos_among(new, store, rank, layout.gpus)
         return self._unless_halted(grid)
+
+    def connect(self, grid: Grid) -> Grid:
+        """Creates the NCCL communicators now, while the GPU's memory is still empty.
+
+        torch would create each one at its first collective, in the middle of a step. They are
+        blocking, because torch holds a communicator's lock while it waits for a non-blocking one,
+        and an abort needs the same lock. So no rank begins until all are known to have arrived.
+        """
+        if self._store.add("arrived", 1) == grid.layout.gpus:
+            self._store.set("all arrived", "")
+        _HaltableStore(self._store, self._halted).wait(["all arrived"])
+        self._not_connecting.clear()
+        try:
+            for operation in first_operations(grid):
+                self._unless_halted(grid)
+                operation()
+        finally:
+            self._not_connecting.set()
+        return self._unless_halted(grid)
+
+    def wait_until_not_connecting(self, seconds: float) -> bool:
+        """Returns False if the rank is still creating communicators after that time."""
+        return self._not_connecting.wait(seconds)
 
     def _unless_halted(self, grid: Grid) -> Grid:
         if self._halted.is_set():  # a cut came too early to find anything

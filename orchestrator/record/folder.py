@@ -28,7 +28,8 @@ from strategies import UserError
 VERSION = 1
 LOCK, REPORT, INPUTS = ".lock", "report.html", "inputs"
 OUR_NAMES = (*RECORDS[:-1], "checkpoints", "model", "adapter")
-SENT_TOO = (INPUTS, "tensorboard", "model", "adapter")
+FROM_WORKERS = ("logs", "profiles")
+SENT_TOO = (INPUTS, "tensorboard", "model", "adapter", *FROM_WORKERS)
 
 
 class RunFolder:
@@ -120,7 +121,7 @@ class RunFolder:
     def send(self, *names: str) -> None:
         """To the object store, if the run lives in one. With no names, all that a run writes."""
         if self.mirror:
-            self.mirror.send(*names or (INPUTS, *RECORDS, "tensorboard", REPORT))
+            self.mirror.send(*names or (INPUTS, *RECORDS, "tensorboard", REPORT, *FROM_WORKERS))
 
     @property
     def begun(self) -> dict[str, Any] | None:

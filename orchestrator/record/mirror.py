@@ -17,6 +17,8 @@ from strategies import UserError
 
 RECORDS = (SAVED_CONFIG, "plan.json", "metrics.jsonl", "events.jsonl", RUN_MARKER)
 """In the order in which they are sent: the marker makes it a run."""
+GROWING = ("tensorboard", "logs", "profiles")
+"""The files in these folders may grow while they are sent."""
 LEASE = ".lease"
 BEAT_SECONDS, BEATS_OF_PATIENCE = 2, 4
 
@@ -52,7 +54,7 @@ class Mirror:
             for file in (file for file in (path, *sorted(path.rglob("*"))) if file.is_file()):
                 if self._sent.get(file) != (state := _state_of(file)):
                     target = self.home / file.relative_to(self._local).as_posix()
-                    if file.parent == self._local or file.parent.name == "tensorboard":
+                    if file.parent == self._local or file.parent.name in GROWING:
                         target.write_bytes(file.read_bytes())  # it may grow meanwhile
                     else:
                         self.home.fs.put_file(str(file), target.path)

@@ -2,21 +2,24 @@
 
 import os
 import signal
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import torch
 
 from orchestrator import UserError, load_config
-from orchestrator.cluster import parcels, watch
+from orchestrator.cluster import parcels, run_files, watch
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Orders
 from orchestrator.cluster.parcels import Parcel
+from orchestrator.cluster.run_files import Outbox
 from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
 from orchestrator.cluster.tokenising import on_the_cluster
@@ -152,8 +155,6 @@ def test_late_messages_of_an_earlier_generation_are_ignored(crew):
     earlier.call(_count)
 
     def with_late_messages(grid, actors, generation):
-        import ray
-
         actor = actors[grid.rank]
         ray.get([actor.signal.remote(generation, "halt"), actor.cut.remote(generation)])
         return _count(grid)
@@ -162,9 +163,34 @@ def test_late_messages_of_an_earlier_generation_are_ignored(crew):
     assert team_of(crew).call(with_late_messages, actors, earlier.generation).result == 2
 
 
-def test_a_worker_that_dies_while_the_groups_form_does_not_take_the_others_along(crew):
+def _leaves_files(grid, token, source):
+    print(f"rank {grid.rank} says hello")
+    print(f"rank {grid.rank} complains", file=sys.stderr)
+    if grid.rank == 2:
+        Outbox(token, ray.get_runtime_context().get_node_id()).add(source, "profiles/trace.json")
+
+
+def test_a_worker_that_dies_while_the_groups_form_takes_neither_peers_nor_its_files_along(
+    crew, tmp_path, monkeypatch
+):
+    (source := tmp_path / "source").write_text("first")
+    assert not team_of(crew, 3).call(_leaves_files, crew.files.token, source).failure
     team = team_of(crew, 3)
     os.kill(team.hands[2].pid, signal.SIGKILL)
     failure = team.call(_count).failure
     assert (failure.cause, failure.detail[:6]) == ("worker_died", "Rank 2")
     assert crew.hands == team.hands[:2] and team_of(crew).call(_count).result == 2
+
+    # The driver does not see the nodes' disks, so Ray tasks must read the files.
+    monkeypatch.setattr(run_files.ray_internals, "session_folder", lambda: "/nowhere")
+    crew.files.collect(run := tmp_path / "run", crew.count())
+    stem = f"*-{team.hands[2].pid}-*"
+    assert "rank 2 says hello\n" in next(run.glob(f"logs/{stem}.out")).read_text()
+    assert "rank 2 complains\n" in next(run.glob(f"logs/{stem}.err")).read_text()
+    assert (run / "profiles/trace.json").read_text() == "first"
+
+    monkeypatch.undo()
+    monkeypatch.setattr(run_files, "READ_BYTES", 4)
+    source.write_text("first, and then more")
+    crew.files.collect(run, [team.hands[2].node.id])
+    assert (run / "profiles/trace.json").read_text() == "first, and then more"

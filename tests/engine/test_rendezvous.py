@@ -2,12 +2,17 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from orchestrator.engine import torch_internals
+from orchestrator.engine.job import Halted
 from orchestrator.engine.rendezvous import Meeting
+from strategies import Layout
+from strategies.grid import Grid
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
@@ -48,3 +53,35 @@ def _cut_free_and_meet_again(grid, folder):
 
 def test_a_rank_is_cut_free_of_a_silent_peer_and_forms_new_groups(tmp_path):
     assert on_ranks(layout(dp=2), _cut_free_and_meet_again, tmp_path, timeout=60) == [2, 2]
+
+
+def _connect(grid, folder):
+    """Returns the groups that reduced and the ranks that were sent to, as NCCL's path has them."""
+    meeting = Meeting()
+    meeting._store = dist.FileStore(f"{folder}/store")
+    with (
+        patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+        patch.object(dist, "send", wraps=dist.send) as send,
+    ):
+        meeting.connect(grid)
+    groups = [dist.get_process_group_ranks(call.kwargs["group"]) for call in reduce.call_args_list]
+    return sorted(groups), sorted(call.args[1] for call in send.call_args_list)
+
+
+def test_connecting_uses_each_group_once_and_each_link_of_the_pipeline_both_ways(tmp_path):
+    ring = Layout(pp=3, stages=(1,) * 6, pp_schedule="interleaved")
+    (tmp_path / "ring").mkdir()
+    ranks = on_ranks(ring, _connect, tmp_path / "ring", timeout=60)
+    assert [peers for _, peers in ranks] == [[1, 2], [0, 2], [0, 1]]
+    assert ranks[0][0] == [[0, 1, 2], [0, 2]], "the world, and the stages with a tied embedding"
+    groups, peers = on_ranks(layout(cp=2, tp=2), _connect, tmp_path, timeout=60)[0]
+    assert (groups, peers) == ([[0, 1], [0, 1, 2, 3], [0, 2]], [])
+
+
+def test_no_rank_begins_to_connect_while_a_peer_is_missing():
+    meeting = Meeting(halted := threading.Event())
+    meeting._store = dist.HashStore()
+    threading.Timer(0.1, halted.set).start()
+    with pytest.raises(Halted):  # a grid without groups would raise KeyError if it were used
+        meeting.connect(Grid(layout(dp=2), 0, torch.device("cpu"), {}))
+    assert meeting.wait_until_not_connecting(0)

@@ -1,10 +1,14 @@
 """The usual loss, with a rest. A run that a test waits beside then leaves the cores to others."""
 
+import os
 import time
 from itertools import count
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+
+from tests.support.cuda_errors import ERRORS
 
 CALLS = count(1)
 
@@ -18,4 +22,20 @@ def stalling(logits, labels):
     """At its second call, rank 1 waits for a message that never comes."""
     if next(CALLS) == 2 and torch.distributed.get_rank() == 1:
         torch.distributed.recv(torch.empty(1), src=0, tag=1)
+    return loss(logits, labels)
+
+
+def faulty(logits, labels):
+    """Raises an error of `ERRORS` while the folder $FAULTS has a file NAME.GPU or NAME.all.
+
+    GPU is Ray's id of this worker's GPU. A file that holds "once" is removed as it is raised.
+    """
+    if folder := os.environ.get("FAULTS"):
+        import ray
+
+        for file in Path(folder).iterdir():
+            if file.suffix in (".all", *(f".{gpu}" for gpu in ray.get_gpu_ids())):
+                if file.read_text() == "once":
+                    file.unlink()
+                raise ERRORS[file.stem]()
     return loss(logits, labels)

@@ -1,0 +1,78 @@
+"""Turns the exception that a rank raised into a `Failure` with a cause.
+
+Only torch's caching allocator raises `torch.OutOfMemoryError`. CUDA, cuBLAS, cuDNN, Triton and NCCL
+report through `RuntimeError` or one of its subclasses, so their messages have to be read.
+"""
+
+import re
+import time
+import traceback
+from functools import partial
+
+import ray
+import torch
+
+from orchestrator.cluster.orders import Failure
+from orchestrator.engine.job import Halted, TrainingError
+from orchestrator.state.manifest import Damaged
+from strategies import UserError
+
+CUDA_ERROR = re.compile(
+    r"CUDA (driver )?error: |cuDNN error: |Triton Error \[CUDA\]: |unhandled cuda error"
+    r"|Cuda failure "
+)
+ALLOCATION_FAILED = re.compile(
+    r"out of memory|_ALLOC(ATION)?_FAILED|Failed to CUDA (c|m|host )alloc"
+)
+PROGRAM_ERROR = re.compile(
+    r"device-side assert|illegal (memory access|instruction)|misaligned address"
+    r"|invalid (configuration )?argument|too many resources|no kernel image"
+    r"|_STATUS_(INVALID_VALUE|NOT_SUPPORTED|BAD_PARAM)"
+)
+"""A faulty GPU can cause these errors, but so can a wrong index or a wrong kernel."""
+GLOO_ERROR = re.compile(r"\[[^\]]*gloo/|Gloo ")
+"""gloo raises a bare `RuntimeError`, whose message begins with the place in its source."""
+
+
+def classify(error: Exception, who: str, gpu: str | None = None) -> Failure:
+    """Describes `error`. `who` names the rank or the worker, and `gpu` is Ray's id of its GPU."""
+    failure = partial(Failure, time=time.time())
+    if isinstance(error, Damaged):
+        detail = f"{who} cannot read {error.checkpoint}, and the driver can: {error.reason}."
+        return failure("unreadable", detail, damage=error)
+    if isinstance(error, UserError):
+        return failure("bad_request", str(error))
+    if isinstance(error, TrainingError):
+        return failure("error", str(error))
+    if isinstance(error, torch.OutOfMemoryError):
+        return failure("out_of_memory", f"{who}: {error}")
+
+    trace, summary = "".join(traceback.format_exception(error)), _summary(error)
+    if _is_from_cuda(error):
+        if ALLOCATION_FAILED.search(str(error)):
+            return failure("out_of_memory", f"{who} ran out of memory: {summary}", in_library=True)
+        where = "its GPU" if gpu is None else f"GPU {gpu}"
+        return failure(
+            "hardware",
+            f"{who} had an error on {where}: {summary}",
+            gpu=gpu,
+            program_trace=trace if PROGRAM_ERROR.search(summary) else None,
+        )
+    lost_touch = torch.distributed.DistError, ray.exceptions.RayError, Halted
+    if isinstance(error, lost_touch) or GLOO_ERROR.match(str(error)):
+        return failure("hang", f"{who} lost touch with another: {summary}", in_collective=True)
+    return failure("error", f"{who} failed.\n{trace}")
+
+
+def _is_from_cuda(error: Exception) -> bool:
+    if isinstance(error, torch.AcceleratorError):
+        return True
+    return isinstance(error, RuntimeError) and bool(CUDA_ERROR.search(str(error)))
+
+
+def _summary(error: Exception) -> str:
+    """Returns the message's first line and NCCL's last error, which has the real reason."""
+    text = str(error).strip()
+    first = text.partition("\n")[0] or type(error).__name__
+    last = text.partition("\nLast error:")[2].strip().partition("\n")[0]
+    return f"{first}. Last error: {last}" if last else first

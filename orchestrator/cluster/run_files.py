@@ -1,0 +1,138 @@
+"""Copies files from the workers' nodes into the run folder, which those nodes need not see.
+
+A worker links a file into its node's outbox, a folder in Ray's session folder. The driver copies
+whatever is new in each outbox. The files belong to the node, so they outlive a worker that crashes.
+"""
+
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
+
+import ray
+
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.actors import on_node, results_by
+from orchestrator.record.folder import RunFolder
+
+INTERVAL_SECONDS = 10
+READ_TIMEOUT_SECONDS = 10
+READ_BYTES = 16 * 2**20
+"""The most that one call reads from a node."""
+
+
+class Outbox:
+    """A node's side of the copying. `token` tells the outboxes of different drivers apart."""
+
+    def __init__(self, token: str, node_id: str) -> None:
+        self.folder = Path(ray_internals.session_folder(), f"outbox-{token}-{node_id}")
+
+    def add(self, source: Path, name: str) -> None:
+        """Has `source` copied to `name` in the run folder, such as `profiles/step-5-rank-0.json`.
+
+        The file must stay on this node. It may grow, but what it already holds must not change. To
+        replace a file in the run folder, add another source under the same name.
+        """
+        link = self.folder / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(source.absolute())
+
+
+class Block(NamedTuple):
+    name: str
+    source: str
+    offset: int
+    data: bytes
+
+
+def _read_new(token: str, node_id: str, copied: Mapping[str, int]) -> list[Block]:
+    """Reads what the driver lacks. `copied` has the bytes that it has of each source."""
+    folder, blocks, budget = Outbox(token, node_id).folder, [], READ_BYTES
+    for link in sorted(folder.rglob("*")):
+        with suppress(OSError):  # it is a folder, or its source is gone
+            source = str(link.readlink())
+            with link.open("rb") as file:
+                offset = file.seek(copied.get(source, 0))
+                if data := file.read(budget):
+                    blocks.append(Block(str(link.relative_to(folder)), source, offset, data))
+                    budget -= len(data)
+    return blocks
+
+
+_read_on_node = ray.remote(max_retries=0)(_read_new)
+
+
+class FileCollector:
+    """The driver's side of the copying."""
+
+    def __init__(self) -> None:
+        self.token = uuid.uuid4().hex[:6]
+        self._due: set[str] = set()
+        self._copied: dict[str, dict[str, int]] = defaultdict(dict)
+
+    def expect(self, node_id: str) -> None:
+        """Has the next `collect` read this node, even if it no longer has a worker by then."""
+        self._due.add(node_id)
+
+    def collect(self, target: Path, active: Iterable[str] = ()) -> None:
+        """Copies what is new into `target`. The `active` nodes are read next time as well."""
+        active = set(active)
+        nodes = {self._due.pop() for _ in range(len(self._due))} | active
+        self._due |= active
+        while nodes:
+            answers = self._read(nodes)
+            for node, blocks in answers.items():
+                for block in blocks:
+                    _write(target, block)
+                    self._copied[node][block.source] = block.offset + len(block.data)
+            sizes = {node: sum(len(b.data) for b in blocks) for node, blocks in answers.items()}
+            nodes = {node for node, size in sizes.items() if size == READ_BYTES}
+
+    def _read(self, nodes: set[str]) -> dict[str, list[Block]]:
+        """Reads an outbox on the driver's own disk directly, and any other through a Ray task."""
+        local = {node for node in nodes if Outbox(self.token, node).folder.exists()}
+        calls = {
+            node: _read_on_node.options(**on_node(node)).remote(
+                self.token, node, self._copied[node]
+            )
+            for node in nodes - local
+        }
+        answers = {node: _read_new(self.token, node, self._copied[node]) for node in local}
+        return answers | results_by(calls, monotonic() + READ_TIMEOUT_SECONDS)
+
+    @contextmanager
+    def copying_to(self, folder: RunFolder, active: Callable[[], Iterable[str]]) -> Iterator[None]:
+        """Collects on a thread during the block, and once more at its end."""
+        done = threading.Event()
+
+        def collect() -> None:
+            # Nothing is written to a folder that is not yet a run. A full disk or a lost node must
+            # not end a run for the sake of its logs.
+            if folder.begun:
+                with suppress(OSError, ray.exceptions.RayError):
+                    self.collect(folder.path, active())
+
+        def repeat() -> None:
+            while not done.wait(INTERVAL_SECONDS):
+                collect()
+
+        (thread := threading.Thread(target=repeat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            collect()
+
+
+def _write(target: Path, block: Block) -> None:
+    (path := target / block.name).parent.mkdir(parents=True, exist_ok=True)
+    # The user may have removed the copy. It then goes on with the new bytes alone.
+    with path.open("ab") as file:
+        file.truncate(min(block.offset, file.tell()))
+        file.write(block.data)
