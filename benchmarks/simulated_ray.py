@@ -16,7 +16,7 @@ import ray
 
 from orchestrator.cluster import rescue, watch
 from orchestrator.cluster.holders import Holder
-from orchestrator.cluster.orders import Ending, Orders, Seat
+from orchestrator.cluster.orders import Ending, Orders, Pulse, Seat
 from orchestrator.control import staffing
 from orchestrator.engine.job import Ready, Report, Stepped
 from orchestrator.state.ledger import Extent, Moment, Part, Whole
@@ -70,8 +70,8 @@ class Worker:
     def listen(self) -> str:
         return "nowhere"
 
-    def pulse(self) -> float:
-        return 0.0
+    def pulse(self) -> Pulse:
+        return Pulse()
 
     def warm(self, *_: Any) -> None:
         return
@@ -103,6 +103,7 @@ class Worker:
         self._step += 1
         line = {"step": self._step, "time": time.time(), "loss": 1.0, "gpus": self._world.ranks}
         line |= {"step_seconds": STEP_SECONDS, "tokens_per_second": 1.0, "peak_memory_gib": 1.0}
+        line |= {"tokens": 1, "target_tokens": 1, "attended_pairs": 1}
         return Call([Stepped(line)], time.monotonic() + STEP_SECONDS)
 
 

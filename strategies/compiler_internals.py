@@ -1,5 +1,7 @@
 """Every use of the private parts of `torch.compile`. The compile tests fail when one moves."""
 
+import math
+import time
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,6 +28,27 @@ def configure() -> None:
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # A backward graph that cannot be compiled then fails in the forward pass, which can fall back.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+_compiling_until = -math.inf
+"""This is when the last compilation ended, and infinity during one."""
+
+
+@torch._dynamo.on_compile_start
+def _note_start(_: Any) -> None:
+    global _compiling_until
+    _compiling_until = math.inf
+
+
+@torch._dynamo.on_compile_end
+def _note_end(_: Any) -> None:
+    global _compiling_until
+    _compiling_until = time.monotonic()
+
+
+def seconds_since_compiling() -> float:
+    """Any thread may ask. It is 0 during a compilation, and infinity before the first."""
+    return max(time.monotonic() - _compiling_until, 0.0)
 
 
 def mark_dynamic(tensor: Tensor) -> Tensor:

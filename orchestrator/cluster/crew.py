@@ -48,8 +48,8 @@ class Hand:
 
 class Crew:
     def __init__(self, job: Job | None = None) -> None:
-        """The workers warm up for the job's model."""
-        self._model = pickle.dumps(job.model) if job else None
+        """The workers warm up for the job's model and kernels."""
+        self._job = pickle.dumps(job) if job else None
         self.parcels = [Parcel.of(folder) for folder in job.folders] if job else []
         run = PurePosixPath(job.config.run.dir or "").name if job else "survey"
         self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
@@ -74,6 +74,10 @@ class Crew:
 
     def next_generation(self) -> int:
         return next(self._generations)
+
+    def warm_up_for(self, job: Job) -> None:
+        """Has later workers warm up for the precision and the kernels that a plan has settled."""
+        self._job = pickle.dumps(job)
 
     def count(self, *, warm: bool = False) -> Counter[str]:
         """By node."""
@@ -142,7 +146,7 @@ class Crew:
             hand.pid = answer
             self.files.expect(hand.node.id)
             hand.waits_for = hand.actor.warm.options(name="warming up").remote(
-                hand.node.virtual, self._model, self.parcels, self._quarantined[hand.node.id]
+                hand.node.virtual, self._job, self.parcels, self._quarantined[hand.node.id]
             )
             return None
         if answer == "quarantined":

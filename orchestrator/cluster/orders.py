@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.engine.job import Job, LastSave
 from orchestrator.state.ledger import Part, Whole
@@ -45,6 +45,14 @@ class Failure:
     def is_final(self) -> bool:
         """It would only happen again."""
         return self.cause in ("error", "bad_request")
+
+
+class Pulse(NamedTuple):
+    """A worker's answer to a heartbeat."""
+
+    step_seconds: float = 0.0
+    """The current step has taken this long. It is 0 in a phase that may take any time."""
+    seconds_since_compiling: float = float("inf")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -17,11 +18,12 @@ import torch
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.classify import classify
 from orchestrator.cluster.holders import HoldersVault, fetch
-from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
+from orchestrator.cluster.orders import Ending, Failure, Orders, Pulse, Seat
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.engine.environment import cpu_threads
 from orchestrator.engine.job import Job, Report
 from orchestrator.engine.loop import Loop
+from orchestrator.engine.profiler import StepProfiler
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
@@ -29,6 +31,7 @@ from orchestrator.engine.warm import warm_up
 from orchestrator.state.ledger import Whole
 from orchestrator.state.snapshot import Snapshot
 from strategies import UserError
+from strategies.compiler_internals import seconds_since_compiling
 from strategies.grid import Grid
 
 HAND_OVER_SECONDS = 600
@@ -52,14 +55,14 @@ class Rank:
         self.generation = -1
         self.loop: Loop | None = None
 
-    def warm(self, virtual: bool, model: bytes | None) -> Failure | None:
-        """`model` is the driver's config of it, still pickled, as reading it imports the family."""
+    def warm(self, virtual: bool, job: bytes | None) -> Failure | None:
+        """The driver's `job` is still pickled, because reading it imports the model's family."""
         try:
             if not virtual:
                 self._device = _device_of(self._gpu)
                 cores, gpus = ray_internals.usable_cores(), ray_internals.machine_gpu_count()
                 torch.set_num_threads(cpu_threads(cores, gpus))
-            warm_up(pickle.loads(model) if model else None, self._device)
+            warm_up(pickle.loads(job) if job else None, self._device)
         except Exception as error:
             return self._failure(error, f"A worker on {socket.gethostname()}")
         return None
@@ -115,9 +118,14 @@ class Rank:
         def asked() -> Requests:
             return Requests(stop=self._is_asked_to("stop"), pause=self._is_asked_to("pause"))
 
-        settings = orders.has_host_room, orders.last_save
+        traces = Path(ray_internals.session_folder(), f"traces-{orders.attempt}")
+        settings = orders.has_host_room, orders.last_save, StepProfiler(traces, self.outbox.add)
         self.loop = Loop(trainer, orders.attempt, report, asked, snapshots, *settings)
         self.loop.run()
+
+    def pulse(self) -> Pulse:
+        since = self.loop and self.loop.stepping_since
+        return Pulse(time.monotonic() - since if since else 0.0, seconds_since_compiling())
 
     def hand_over(self, numbers: Collection[int], holders: list[Any]) -> None:
         assert self.loop and self.loop.snapshots

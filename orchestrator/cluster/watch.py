@@ -14,7 +14,7 @@ import ray
 from orchestrator.cluster.actors import PULSE_SECONDS, finished, why_dead
 from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.inventory import living_nodes
-from orchestrator.cluster.orders import Failure
+from orchestrator.cluster.orders import Failure, Pulse
 from orchestrator.engine.job import Report, Stepped
 
 STEPS_OF_PATIENCE = 10
@@ -31,18 +31,27 @@ class Watch:
         self._sent_at = -float("inf")
         self._dead: dict[Member, str] = {}
         self._silent: set[Member] = set()
+        self._answers: list[Pulse] = []
         self._stuck_for = self.longest_step = 0.0
+        self._longest_later_step = 0.0
+        """This leaves out the first step, which may compile."""
 
     def note(self, reports: Iterable[Report]) -> None:
-        steps = (r.metrics["step_seconds"] for r in reports if isinstance(r, Stepped))
-        self.longest_step = max(self.longest_step, *steps, 0)
+        for seconds in (r.metrics["step_seconds"] for r in reports if isinstance(r, Stepped)):
+            if self.longest_step:
+                self._longest_later_step = max(self._longest_later_step, seconds)
+            self.longest_step = max(self.longest_step, seconds)
 
     def sees_trouble(self) -> bool:
         waited = time.monotonic() - self._sent_at
         if self._pulses:
             self._update_members()
-        steps = [ray.get(call) or 0.0 for call in self._answered(self._pulses, 0)]
-        self._stuck_for = max(self._stuck_for, *steps, 0) if steps else self._stuck_for
+        self._answers += [ray.get(call) or Pulse() for call in self._answered(self._pulses, 0)]
+        if self._answers and not self._pulses:
+            # While one rank compiles, all the others wait for it, and that is no hang.
+            stepping, since_compiling = zip(*self._answers, strict=True)
+            self._stuck_for = max(self._stuck_for, min(max(stepping), *since_compiling))
+            self._answers = []
         if self._pulses and waited > self.patience:
             self._silent |= self._pulses.keys()
         elif not self._pulses and waited > min(PULSE_SECONDS, self.patience / 4):
@@ -53,7 +62,8 @@ class Watch:
 
     def stall(self) -> Failure | None:
         """Every rank answers, and yet the step does not end."""
-        if self._stuck_for <= max(self.patience, STEPS_OF_PATIENCE * self.longest_step):
+        usual = self._longest_later_step or self.longest_step
+        if self._stuck_for <= max(self.patience, STEPS_OF_PATIENCE * usual):
             return None
         return Failure("hang", f"A step had not ended after {self._stuck_for:.0f} s.")
 

@@ -7,7 +7,6 @@ import queue
 import socket
 import sys
 import threading
-import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import ray
 
 from orchestrator.cluster import ray_internals
-from orchestrator.cluster.orders import Ending, Failure, Orders, Seat
+from orchestrator.cluster.orders import Ending, Failure, Orders, Pulse, Seat
 from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.engine import environment
@@ -65,7 +64,7 @@ class Worker:
     def warm(
         self,
         virtual: bool,
-        model: bytes | None,
+        job: bytes | None,
         parcels: Sequence[Parcel],
         quarantined: Collection[str],
     ) -> Failure | Literal["quarantined"] | None:
@@ -86,7 +85,7 @@ class Worker:
 
             folders: dict[Path | None, Path] = {p.path: p.here() or p.path for p in parcels}
             self._rank = Rank(self._signals, folders, gpu, self._outbox)
-            failure = self._rank.warm(virtual, model)
+            failure = self._rank.warm(virtual, job)
             gc.freeze()
             gc.enable()
             return failure
@@ -123,10 +122,8 @@ class Worker:
         assert self._rank
         return self._thread.submit(work, self._rank).result()
 
-    def pulse(self) -> float:
-        """For how long the current step has been going. 0 in a phase that may take any time."""
-        since = self._rank and self._rank.loop and self._rank.loop.stepping_since
-        return time.monotonic() - since if since else 0.0
+    def pulse(self) -> Pulse:
+        return self._rank.pulse() if self._rank else Pulse()
 
     def signal(self, generation: int, name: str) -> None:
         """`stop` and `pause` act at the end of a step. After `halt` no update is begun."""

@@ -39,7 +39,8 @@ def carry_over(saved: Config, new: Config, named: Collection[str]) -> Config:
     for keys in TOGETHER:
         if taken & keys:
             taken |= keys
-    taken |= {"run.dir", "train.max_minutes"}  # these belong to the command, not to the run
+    # These belong to the command, and not to the run.
+    taken |= {"run.dir", "train.max_minutes", "train.profile_steps"}
     values = to_values(new)
     return continuing(saved, changed(saved, {key: values[key] for key in taken}))
 

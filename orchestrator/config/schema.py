@@ -84,6 +84,14 @@ class TrainConfig:
     kernels: Literal["auto", "reference"] = key(
         "auto", "reference turns every fast path off, and runs the plain code of torch"
     )
+    profile_steps: Count | tuple[Count, ...] | None = key(
+        None, "Steps to trace. Each rank's trace goes to profiles/ in run.dir"
+    )
+
+    @property
+    def profiled_steps(self) -> tuple[int, ...]:
+        steps = self.profile_steps
+        return (steps,) if isinstance(steps, int) else steps or ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 from orchestrator.cluster.gauges import Gauges
 from orchestrator.config.schema import Config
 from orchestrator.control.errands import Errands
-from orchestrator.planner.plan import Plan
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.report import write_report
 from orchestrator.record.trackers import Trackers
@@ -38,12 +37,11 @@ class Audience:
         self._recoveries += after_a_failure
         self._trackers.tell("go_on_from", step)
 
-    def stepped(self, metrics: dict[str, Any], plan: Plan | None) -> None:
+    def stepped(self, metrics: dict[str, Any], mfu: float) -> None:
         self._trackers.tell("log", metrics)
         self._kept_seconds += metrics["step_seconds"] * (metrics["step"] > self._furthest)
         self._furthest = max(self._furthest, metrics["step"])
-        figures = {"goodput": self._kept_seconds / (time.monotonic() - self._began)}
-        figures |= {"mfu": plan.estimate.mfu(metrics["tokens_per_second"])} if plan else {}
+        figures = {"goodput": self._kept_seconds / (time.monotonic() - self._began), "mfu": mfu}
         self._gauges.set(metrics | figures | {"recoveries": self._recoveries})
 
     def paused(self) -> None:

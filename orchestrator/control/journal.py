@@ -1,7 +1,7 @@
 """Writing down what happens, in the run folder and on the screen."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,9 @@ from orchestrator.engine.job import Job, Straggling
 from orchestrator.planner.plan import Plan
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
+from orchestrator.record.plans import describe_kernels
 from orchestrator.record.report import write_report
+from strategies.kernels.options import FastPath
 
 
 class Journal:
@@ -47,14 +49,16 @@ class Journal:
         fields: dict[str, Any] = {} if self.has_begun else {"since": self._since}
         if not self.has_begun:
             self._folder.begin(job.config)
-        self.has_begun, self._workers, self._plan = True, workers, plan
+        self.has_begun, self._workers = True, workers
+        self._plan = replace(plan, reason=reason, steps=job.steps)
         if not self._audience:
             failed = cache(partial(self.notice, "warning", "Warning"))  # each is said once
             self._audience = Audience(job.config, self._folder, self.errands, failed)
-        self._folder.write_plan(replace(plan, reason=reason, steps=job.steps).to_dict())
+        self._folder.write_plan(self._plan.to_dict())
         fields |= {"steps": job.steps, "virtual": plan.nodes[0].virtual}
         fields |= {"step_seconds": plan.estimate.step_seconds}
         fields |= {"memory_gib": plan.estimate.memory["peak"] / 2**30}
+        fields |= {"kernels": plan.estimate.kernels}
         self._event("plan", layout=layout.to_dict(), reason=reason, **fields, workers=workers)
         self.errands.add(self._folder.send)
         gpus = counted(layout.gpus, "virtual GPU" if plan.nodes[0].virtual else "GPU")
@@ -62,6 +66,17 @@ class Journal:
         title = f"{layout}, on {gpus}, in {precision}, micro-batch {layout.micro_batch}"
         stages = [numbered("layer", layout.layers_on(rank)) for rank in range(layout.pp)]
         self.display.plan(title, reason, stages, workers)
+        self.display.say(describe_kernels(plan.estimate.kernels), "Kernels")
+
+    def kernels_dropped(self, reasons: Mapping[FastPath, str]) -> None:
+        """Also corrects `plan.json`, so that it says which kernels run."""
+        assert self._plan
+        estimate = replace(self._plan.estimate, work=self._plan.estimate.work.without(reasons))
+        self._plan = replace(self._plan, estimate=estimate)
+        self._folder.write_plan(self._plan.to_dict())
+        for path, reason in reasons.items():
+            detail = f"The run goes on without {path}, and is slower for it: {reason}."
+            self.notice("warning", "Warning", detail, kernels=estimate.kernels)
 
     def paused(self) -> None:
         self.display.end_steps()
@@ -98,9 +113,14 @@ class Journal:
             self.step = self.furthest = metrics["step"]
 
     def _log(self, metrics: dict[str, Any]) -> None:
+        assert self._plan
+        mfu = self._plan.estimate.mfu_of_step(metrics)
+        metrics = {name: value for name, value in metrics.items() if name != "attended_pairs"}
+        if not self._plan.nodes[0].virtual:  # The peak of a virtual GPU is only a rough figure.
+            metrics["mfu"] = mfu
         self._folder.metrics(metrics)
         if self._audience:
-            self._audience.stepped(metrics, self._plan)
+            self._audience.stepped(metrics, mfu)
 
     def finish(self, step: int, status: str, *, waits: bool = True) -> None:
         """Unless it `waits`, a store that is down does not hear of it."""

@@ -47,6 +47,10 @@ def prepare(config: Config, model: Model, folder: RunFolder, display: Display | 
     folder.facts |= {"chat": True} if about(tokens.trained)["counts"]["conversations"] else {}
     rows = (config.train.epochs or 0) * len(Sequences(tokens.trained))
     steps = config.train.steps or max(math.ceil(round(rows / config.train.global_batch, 6)), 1)
+    if (profiled := max(config.train.profiled_steps, default=0)) > steps:
+        raise UserError(
+            f"train.profile_steps has step {profiled}, and the run ends at step {steps}."
+        )
     kernels = kernels_of(config, model.support, packed=tokens.is_packed)
     frozen = model.support.unused()
     return Job(config, start, tokens.trained, steps, shelf, frozen, tokens.held_out, kernels)

@@ -21,6 +21,7 @@ from orchestrator.control.staffing import Staffing
 from orchestrator.control.stop import Stop
 from orchestrator.engine.job import (
     Job,
+    KernelsDropped,
     Protected,
     Ready,
     Report,
@@ -86,7 +87,9 @@ class Supervisor:
 
     def _start(self, plan: Plan) -> Team:
         crew, staffing, previous = self._crew, self._staffing, self._plan
-        self.job = replace(self.job, config=policy.with_precision(self.job.config, plan.nodes))
+        config = policy.with_precision(self.job.config, plan.nodes)
+        self.job = replace(self.job, config=config, kernels=plan.estimate.work.kernels)
+        crew.warm_up_for(self.job)
         staffing.work = replace(staffing.work, precision=self.job.config.train.precision)
         staffing.first = staffing.first or plan.layout
         self._plan = plan = policy.noting_changes(plan, previous.layout if previous else None)
@@ -197,6 +200,9 @@ class Supervisor:
                 gc.collect()  # the last plan has left cycles, too old for Python to look at soon
             case Unprotected(reason):
                 self._journal.unprotected(reason)
+            case KernelsDropped(reasons):
+                self._staffing.work = self._staffing.work.without(reasons)
+                self._journal.kernels_dropped(reasons)
             case Saved():
                 self._journal.saves.publish(report)
             case Unsaved():

@@ -1,10 +1,12 @@
 """A rank's life under one plan: step, snapshot and save, until the end or a request to leave."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from orchestrator.engine.job import (
+    KernelsDropped,
     LastSave,
     Protected,
     Ready,
@@ -14,6 +16,7 @@ from orchestrator.engine.job import (
     Unprotected,
 )
 from orchestrator.engine.pace import Stragglers
+from orchestrator.engine.profiler import StepProfiler
 from orchestrator.engine.saver import Saver
 from orchestrator.engine.snapshots import Snapshots
 from orchestrator.engine.trainer import Requests, Trainer
@@ -34,6 +37,7 @@ class Loop:
     saves_in_background: bool = True
     last_save: LastSave | None = None
     """If the state did not come from there. A save that an earlier plan lost is made up for."""
+    profiler: StepProfiler | None = None
     stepping_since: float | None = None
     """None in a phase that may take any time: a first step, an evaluation or a save."""
 
@@ -48,6 +52,7 @@ class Loop:
         trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
+        self._reported_drops: set[str] = set()
         self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
         self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
         with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
@@ -56,19 +61,42 @@ class Loop:
             if self.saves_in_background and is_periodic and trainer.stager.is_async:
                 saver.allocate()  # The memory is pinned while the first steps run.
             while trainer.progress.step < trainer.job.steps:
-                metrics, asked = trainer.step(self._requests(saver), self._stop_the_clock)
-                self._stop_the_clock()
-                self._tell(Stepped(metrics))
-                for report in stragglers.after_step(trainer.paces):
-                    self._tell(report)
-                self._refuse_a_bad_streak()
-                if self.snapshots:
-                    self.snapshots.recent.append(metrics)
-                self._save(saver, asked)
-                if asked.stop or asked.pause:
-                    return
-                self._snapshot(asked)
+                with self._profiling(trainer.progress.step + 1):
+                    asked = self._step(saver, stragglers)
+                    self._save(saver, asked)
+                    if asked.stop or asked.pause:
+                        return
+                    self._snapshot(asked)
                 self.stepping_since = time.monotonic()
+
+    def _step(self, saver: Saver, stragglers: Stragglers) -> Requests:
+        """Makes one step and reports it. Returns what any rank has asked for."""
+        metrics, asked = self.trainer.step(self._requests(saver), self._stop_the_clock)
+        self._stop_the_clock()
+        dropped = self.trainer.fallback.dropped
+        if new := {path: why for path, why in dropped.items() if path not in self._reported_drops}:
+            self._reported_drops |= new.keys()
+            self._tell(KernelsDropped(new))
+        self._tell(Stepped(metrics))
+        for report in stragglers.after_step(self.trainer.paces):
+            self._tell(report)
+        self._refuse_a_bad_streak()
+        if self.snapshots:
+            self.snapshots.recent.append(metrics)
+        return asked
+
+    @contextmanager
+    def _profiling(self, step: int) -> Iterator[None]:
+        """Starting and writing a trace take long, so a traced step is never taken for a hang."""
+        trainer = self.trainer
+        if not self.profiler or step not in trainer.job.config.train.profiled_steps:
+            yield
+            return
+        self._stop_the_clock()
+        with self.profiler.tracing(step, trainer.grid):
+            trainer.wait_for_all()
+            yield
+        trainer.wait_for_all()
 
     def _stop_the_clock(self) -> None:
         self.stepping_since = None

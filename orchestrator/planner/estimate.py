@@ -1,5 +1,6 @@
 """One layout on one pool of nodes, with what the models of memory and speed say of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -92,6 +93,11 @@ class Estimate:
         model, row = self.work.model, self.work.typical_row
         flops = model.flops(1, row.targets, row.keys * len(model.layers))
         return flops * tokens_per_second / self.peak_flops
+
+    def mfu_of_step(self, metrics: Mapping[str, Any]) -> float:
+        """Returns the share of the GPUs' peak that a step has used, from a trainer's metrics."""
+        counts = (metrics[name] for name in ("tokens", "target_tokens", "attended_pairs"))
+        return float(self.work.model.flops(*counts) / metrics["step_seconds"] / self.peak_flops)
 
     @property
     def peak_flops(self) -> float:

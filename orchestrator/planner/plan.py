@@ -63,6 +63,7 @@ class Plan:
         return self.estimate.to_dict() | {
             "reason": self.reason,
             "virtual": self.estimate.pool.floor.virtual,
+            "kernels": self.estimate.kernels,
             "work": {
                 "parameters": work.model.parameters,
                 "layers": len(work.model.layers),

@@ -1,15 +1,15 @@
 """What the planner knows of the model, and of the work that it is to do."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.kernels.options import KernelOptions
+from strategies.kernels.options import FastPath, KernelOptions
 from strategies.layout import Feature
 
 
@@ -142,6 +142,16 @@ class Workload:
     @property
     def typical_row(self) -> RowSample:
         return self.sample or RowSample(1.0, self.seq_len / 2)
+
+    def without(self, paths: Collection[FastPath]) -> "Workload":
+        """Returns the same work after these fast paths were dropped."""
+        kernels = self.kernels.without(paths)
+        return replace(
+            self,
+            model=replace(self.model, fused_loss=kernels.fused_loss is not None),
+            kernels=kernels,
+            may_compile=self.may_compile and "compiled layers" not in paths,
+        )
 
     def number(self, *, virtual: bool) -> int:
         """The bytes of a number in the arithmetic."""

@@ -31,6 +31,7 @@ def show_plan(plan: dict[str, Any], display: Display) -> None:
     display.say(title + ("" if plan["fits"] else ": it does not fit"), "Plan")
     display.say(_wrapped(plan["reason"]), "Why")
     display.say("\n".join(_map(plan, layout)), "Nodes")
+    display.say(describe_kernels(plan["kernels"]), "Kernels")
     display.say("\n".join(_memory(plan)), "Memory")
     display.say("\n".join(_speed(plan)), "Speed")
     if others := plan["runners_up"]:
@@ -61,6 +62,16 @@ def show_trials(trials: Sequence[dict[str, Any]], display: Display) -> None:
     for trial in (trial for trial in trials if trial["failure"]):
         display.say(f"{_name(trial['layout'])}: {trial['failure']}", "Failed")
     display.say(" ".join(trials[0]["overrides"]), "Winner")
+
+
+def describe_kernels(kernels: dict[str, Any]) -> str:
+    parts = [
+        f"{kernels['attention']} attention",
+        f"{kernels['loss']} loss",
+        *(["grouped experts"] if kernels["grouped_experts"] else []),
+        "compiled layers" if kernels["compiled"] else "layers not compiled",
+    ]
+    return ", ".join(parts)
 
 
 def _size(in_gib: float) -> str:

@@ -1,0 +1,31 @@
+"""Tracing the steps that `train.profile_steps` names, with `torch.profiler`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile
+
+from strategies.grid import Grid
+
+
+@dataclass(frozen=True)
+class StepProfiler:
+    folder: Path
+    """The traces are written to this folder, which is on the rank's own node."""
+    publish: Callable[[Path, str], None]
+    """This takes a trace and the name that it gets in the run folder."""
+
+    @contextmanager
+    def tracing(self, step: int, grid: Grid) -> Iterator[None]:
+        """Writes a trace of the block that Perfetto and `chrome://tracing` open."""
+        activities = [ProfilerActivity.CPU]
+        if grid.device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        with profile(activities=activities, record_shapes=True) as profiler:
+            yield
+        name = f"step-{step}-rank-{grid.rank}.json"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(self.folder / name))
+        self.publish(self.folder / name, f"profiles/{name}")
