@@ -33,16 +33,25 @@ class Bucket:
                     weight.parameter.grad = torch.zeros_like(weight.parameter)
                 weight.gradient = weight.parameter.grad
             return
-        sizes = [weight.parameter.numel() for weight in self.weights]
+        parameters = [weight.parameter for weight in self.weights]
         if is_first := self.flat is None:
-            self.flat = self.weights[0].parameter.new_empty(sum(sizes), dtype=torch.float32)
-        for weight, total in zip(self.weights, self.flat.split(sizes), strict=True):
-            new, weight.parameter.grad = weight.parameter.grad, None
-            weight.gradient = total = total.view_as(weight.parameter)
-            if new is not None:
-                (total.copy_ if is_first else total.add_)(new)
+            sizes = [parameter.numel() for parameter in parameters]
+            self.flat = parameters[0].new_empty(sum(sizes), dtype=torch.float32)
+            for weight, p, total in zip(
+                self.weights, parameters, self.flat.split(sizes), strict=True
+            ):
+                weight.gradient = total.view_as(p)
+        totals, gradients = [], []
+        for weight, parameter in zip(self.weights, parameters, strict=True):
+            assert weight.gradient is not None
+            if parameter.grad is not None:
+                totals.append(weight.gradient)
+                gradients.append(parameter.grad)
+                parameter.grad = None
             elif is_first:
-                total.zero_()
+                weight.gradient.zero_()
+        if totals:  # A small model's step is bound by the host, so this is one call.
+            (torch._foreach_copy_ if is_first else torch._foreach_add_)(totals, gradients)
 
 
 class Replicas:
@@ -52,6 +61,9 @@ class Replicas:
         """`units` are in the order of the backward pass, each with the axis of its replicas."""
         self._stage = stage
         self._buckets: list[Bucket] = []
+        self._masters: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        """These are the masters in the dtype of the arithmetic, where that is not fp32."""
         self._done_with: dict[nn.Module, int] = {}
         for unit, axis in units:
             weights = [w for w in stage.weights.under(unit) if w.parameter.is_meta]
@@ -59,6 +71,9 @@ class Replicas:
                 weight.share(axis, partial=False)
                 weight.master = torch.zeros(weight.parameter.shape, device=stage.grid.device)
                 weight.put(weight.master.to(stage.dtype))
+                if stage.dtype != torch.float32:
+                    self._masters.append(weight.master)
+                    self._copies.append(weight.parameter)
             if trained := [weight for weight in weights if weight.parameter.requires_grad]:
                 self._buckets.append(Bucket(trained, stage.grid[axis]))
             if unit in stage.layers:
@@ -68,9 +83,9 @@ class Replicas:
         self._sending: list[Any] = []
 
     def begin_step(self) -> None:
-        for weight in self._stage.weights if self._stage.dtype != torch.float32 else ():
-            if weight.master is not None:
-                weight.parameter.detach().copy_(weight.master)
+        if self._masters:
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, self._masters)
 
     def before_backward(self, *, last: bool, put_off: bool = False) -> None:
         self._collected, self._is_last, self._is_put_off = 0, last, put_off

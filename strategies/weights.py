@@ -35,6 +35,8 @@ class Piece:
         return self._box(parameter, self.offset)
 
     def _box(self, tensor: Tensor, start: tuple[int, ...]) -> Tensor:
+        if tensor.shape == self.size:  # Slicing every gradient takes milliseconds of each step.
+            return tensor
         return tensor[tuple(slice(at, at + n) for at, n in zip(start, self.size, strict=True))]
 
     def is_first_copy(self, grid: Grid) -> bool:
