@@ -80,7 +80,11 @@ def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     before = surroundings()
     stopped = train(load_config([*overrides, *one_gpu, "train.max_minutes=0.001"]))
     assert (stopped.status, stopped.step, stopped.signal) == ("stopped", 1, None)
-    result = train(load_config([f"run.dir={tmp_path}"]))
+    result = train(load_config([f"run.dir={tmp_path}", "train.profile_steps=[3,5]"]))
+    traces = sorted((tmp_path / "profiles").iterdir())
+    assert [trace.name for trace in traces] == ["step-3-rank-0.json", "step-5-rank-0.json"]
+    names = [event["name"] for event in json.loads(traces[0].read_text())["traceEvents"]]
+    assert names.count("aten::_fused_adamw_") == 2  # One step updates two groups of parameters.
     assert (result.run_dir, result.step, result.loss) == (tmp_path, 5, curve(tmp_path)[-1]["loss"])
     undisturbed.assert_same(tmp_path)
     assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster

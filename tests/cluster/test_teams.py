@@ -26,6 +26,7 @@ from orchestrator.cluster.tokenising import on_the_cluster
 from orchestrator.config.places import place
 from orchestrator.data import formats
 from orchestrator.data.sequences import Sequences
+from orchestrator.engine.job import Stepped
 from tests.support.data import texts_of
 from tests.support.drivers import attached, wait_until
 from tests.support.runs import Run, layout, random_rows
@@ -148,6 +149,18 @@ def test_a_step_that_does_not_end_is_found_though_every_rank_answers(
     (team := team_of(crew)).train(Orders(job, None, "", False), defaultdict(list))
     wait_until(lambda: not team.is_working, "the stall to be found", 60)
     assert team.end().detail.startswith("A step had not ended after") and crew.hands == hands
+
+
+def test_a_compilation_that_outlasts_the_timeout_is_no_hang(crew, tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(watch, "STEPS_OF_PATIENCE", 1)
+    settings = {"train.global_batch": 2, "train.loss": "tests.support.paced:compiling"}
+    job, reports = Run.create(tmp_path, llama, random_rows(), settings).job, []
+    (team := team_of(crew)).train(Orders(job, None, "", False), defaultdict(list))
+    while team.is_working:
+        reports += team.poll()
+    assert team.end() is None
+    steps = [r.metrics for r in (*reports, *team.last_reports()) if isinstance(r, Stepped)]
+    assert len(steps) == 3 and steps[1]["step_seconds"] > 1.5 * PATIENCE
 
 
 def test_late_messages_of_an_earlier_generation_are_ignored(crew):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.engine.job import KernelsDropped
+from orchestrator.engine.loop import Loop
 from orchestrator.engine.trainer import Requests, Trainer
 from strategies.kernels import attention, logprobs
 from strategies.kernels.options import KernelOptions, LogitTransform
@@ -149,6 +151,19 @@ def test_a_path_that_fails_on_one_rank_is_dropped_by_all(tmp_path, plant, path, 
         assert_same_curve(metrics, expected[0])
         assert list(dropped) == [path] and dropped[path].startswith(reason)
         assert ("cpu_varlen_attention" in names) == (path != "varlen attention")
+
+
+def _reports(grid, job):
+    _break_the_loss_on_rank_1(grid)
+    trainer, reports = Trainer(job, grid), []
+    trainer.restore(None)
+    Loop(trainer, "test", reports.append, Requests).run()
+    return [list(report.reasons) for report in reports if isinstance(report, KernelsDropped)]
+
+
+def test_the_driver_is_told_once_of_a_dropped_path(tmp_path, llama):
+    run = Run.create(tmp_path, llama, random_rows())
+    assert on_ranks(layout(dp=2), _reports, run.job) == [[["fused loss"]], []]
 
 
 def test_every_fast_path_passes_its_check():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tests.support.cuda_errors import ERRORS
 
-CALLS = count(1)
+CALLS, COMPILING_CALLS = count(1), count(1)
 
 
 def loss(logits, labels):
@@ -22,6 +22,14 @@ def stalling(logits, labels):
     """At its second call, rank 1 waits for a message that never comes."""
     if next(CALLS) == 2 and torch.distributed.get_rank() == 1:
         torch.distributed.recv(torch.empty(1), src=0, tag=1)
+    return loss(logits, labels)
+
+
+def compiling(logits, labels):
+    """At its second call, rank 1 spends 7 s in torch.compile."""
+    if next(COMPILING_CALLS) == 2 and torch.distributed.get_rank() == 1:
+        slow = torch.compile(lambda tensor: tensor + 0, backend=lambda g, _: time.sleep(7) or g)
+        logits = slow(logits)
     return loss(logits, labels)
 
 

@@ -1,0 +1,82 @@
+"""What the driver writes down about a step on real GPUs, which are only described here."""
+
+import json
+import time
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.config.schema import StrategyConfig
+from orchestrator.control.journal import Journal
+from orchestrator.control.workload import workload
+from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.planner.choose import choose
+from orchestrator.record.display import Display
+from orchestrator.record.folder import RunFolder
+from tests.support.drivers import curve, events
+from tests.support.planning import real, virtual
+from tests.support.ranks import on_ranks
+from tests.support.runs import LENGTHS, VOCABULARY, Run, layout, random_rows, save_model
+
+SETTINGS = {"data.pack": True, "train.global_batch": 7, "train.precision": "bf16"}
+WINDOW, LAYERS, WIDTH = 6, 2, 32
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("journal")
+    model = save_model(folder / "m", "mistral", num_hidden_layers=LAYERS, sliding_window=WINDOW)
+    return Run.create(folder / "run", model, random_rows(), SETTINGS)
+
+
+def _journal(run, folder, nodes, steps=10**6):
+    work = replace(workload(run.job, run.model), steps=steps, most_gpus=1)
+    journal = Journal(RunFolder(folder), Display(quiet=True), run.job, 0, time.time())
+    journal.plan(run.job, choose(work, nodes, StrategyConfig()), [])
+    return journal
+
+
+def _one_step(grid, job):
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    return trainer.step(Requests())[0]
+
+
+def test_mfu_counts_the_work_that_was_done(run, tmp_path):
+    (metrics,) = on_ranks(layout(LAYERS), _one_step, run.job, shared=True)
+    for name, nodes in {"real": real("h100", 1, 1), "virtual": virtual(1, 1)}.items():
+        journal = _journal(run, tmp_path / name, nodes)
+        journal.stepped(metrics | {"step_seconds": 1e-6}, 3)
+        journal.finish(1, "stopped")
+
+    attention, mlp, norms = 2 * WIDTH * (WIDTH + WIDTH // 2), 3 * WIDTH * 44, 2 * WIDTH
+    pairs = sum(min(token + 1, WINDOW) for length in LENGTHS for token in range(length))
+    flops = LAYERS * (6 * (attention + mlp + norms) * sum(LENGTHS) + 12 * WIDTH * pairs)
+    flops += 6 * WIDTH * VOCABULARY * (sum(LENGTHS) - len(LENGTHS))
+    ((line,), (on_cpu,)) = curve(tmp_path / "real"), curve(tmp_path / "virtual")
+    assert line["mfu"] == pytest.approx(flops / 1e-6 / 989e12, rel=1e-3)
+    assert line.keys() - on_cpu.keys() == {"mfu"} and "attended_pairs" not in line
+
+
+@pytest.mark.parametrize(
+    ("nodes", "steps", "compiled"),
+    [
+        (real("h100", 1, 1), 10**6, True),
+        (real("h100", 1, 1), 3, False),
+        (virtual(1, 1), 10**6, False),
+    ],
+)
+def test_layers_are_compiled_on_real_gpus_where_that_pays(run, tmp_path, nodes, steps, compiled):
+    _journal(run, tmp_path, nodes, steps).finish(0, "stopped")
+    kernels = {"attention": "varlen", "loss": "fused", "grouped_experts": False}
+    assert events(tmp_path, "plan")[0]["kernels"] == kernels | {"compiled": compiled}
+
+
+def test_a_dropped_path_is_reported_and_leaves_the_plan(run, tmp_path):
+    journal = _journal(run, tmp_path, real("h100", 1, 1))
+    journal.kernels_dropped({"varlen attention": "on rank 0 it raised RuntimeError: no kernel"})
+    journal.finish(0, "stopped")
+    (warning,) = events(tmp_path, "warning")
+    assert "without varlen attention" in warning["detail"] and "no kernel" in warning["detail"]
+    kernels = json.loads((tmp_path / "plan.json").read_text())["kernels"]
+    assert kernels == warning["kernels"] and kernels["attention"] == "transformers"
