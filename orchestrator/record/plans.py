@@ -31,6 +31,7 @@ def show_plan(plan: dict[str, Any], display: Display) -> None:
     display.say(title + ("" if plan["fits"] else ": it does not fit"), "Plan")
     display.say(_wrapped(plan["reason"]), "Why")
     display.say("\n".join(_map(plan, layout)), "Nodes")
+    display.say(describe_kernels(plan["kernels"]), "Kernels")
     display.say("\n".join(_memory(plan)), "Memory")
     display.say("\n".join(_speed(plan)), "Speed")
     if others := plan["runners_up"]:
@@ -63,6 +64,16 @@ def show_trials(trials: Sequence[dict[str, Any]], display: Display) -> None:
     display.say(" ".join(trials[0]["overrides"]), "Winner")
 
 
+def describe_kernels(kernels: dict[str, Any]) -> str:
+    parts = [
+        f"{kernels['attention']} attention",
+        f"{kernels['loss']} loss",
+        *(["grouped experts"] if kernels["grouped_experts"] else []),
+        "compiled layers" if kernels["compiled"] else "layers not compiled",
+    ]
+    return ", ".join(parts)
+
+
 def _size(in_gib: float) -> str:
     return in_bytes(in_gib * 2**30)
 
@@ -72,7 +83,9 @@ def _name(fields: dict[str, Any]) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return "\n".join(textwrap.fill(line, WIDTH) for line in text.splitlines())
+    return "\n".join(
+        textwrap.fill(line, WIDTH, break_on_hyphens=False) for line in text.splitlines()
+    )
 
 
 def _table(rows: list[list[str]]) -> Iterator[str]:
@@ -133,8 +146,9 @@ def _memory(plan: dict[str, Any]) -> Iterator[str]:
             yield f"{_size(plan[name])} of {what} on a node"
     if plan["snapshots_gib"]:
         yield f"{_size(plan['snapshots_gib'])} of a node's object store, for snapshots"
+        yield f"{_size(plan['staging_gib'])} of a node's host memory, to stage them and checkpoints"
     else:
-        yield "No room for snapshots: a failure goes back to the last checkpoint"
+        yield _wrapped(plan["snapshots_problem"])
 
 
 def _speed(plan: dict[str, Any]) -> Iterator[str]:
