@@ -18,7 +18,7 @@ from benchmarks.gpu.options import Options
 from benchmarks.gpu.results import FAILED, OUT_OF_TIME, Record
 from tests.engine.without_ray import block_imports
 
-LONGEST_CASE_SECONDS = 210
+CASE_SHARE_OF_TIME = 0.5
 """A case that hangs on a GPU leaves the rest of the part's time to the others."""
 PRELOADED = ["tests.support.preload", "benchmarks.gpu.contender"]
 
@@ -50,7 +50,8 @@ class Child:
     def messages(self, deadline: float) -> Iterator[Record]:
         """Yields what the function sends, until it ends or `time.monotonic()` is `deadline`."""
         if not self._options.rehearse:
-            deadline = min(deadline, time.monotonic() + LONGEST_CASE_SECONDS)
+            seconds = CASE_SHARE_OF_TIME * self._options.part_seconds
+            deadline = min(deadline, time.monotonic() + seconds)
         while self._pipe.poll(max(deadline - time.monotonic(), 0)):
             try:
                 message = self._pipe.recv()

@@ -23,6 +23,7 @@ from benchmarks.gpu.speed import run_workload
 from benchmarks.gpu.suites import TestRunner
 from benchmarks.gpu.targets import print_verdicts
 from orchestrator.config.values import build
+from orchestrator.engine.environment import configure_allocator
 from strategies import UserError
 from tests.engine.without_ray import block_imports
 
@@ -56,10 +57,10 @@ def main(arguments: Sequence[str]) -> int:
     with closing(TestRunner(options, results)) as tests:
         for name in given.parts or PARTS:
             started = time.monotonic()
-            deadline = started + 60 * given.minutes
+            deadline = started + options.part_seconds
             results.begin_part(name, PARTS[name])
             if name in TESTS:
-                tests.run(TESTS[name].patterns, deadline)
+                tests.run(TESTS[name], deadline)
             else:
                 tests.close()  # Its ranks would hold some of the GPU's memory.
                 verdicts += run_workload(name, options, results, deadline)
@@ -101,7 +102,8 @@ def _checked(given: argparse.Namespace) -> Options:
         given.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make the folder {given.out}: {error.strerror}.") from None
-    return Options(given.out.resolve(), device, given.rehearse, given.only, keys, given.profile)
+    out, seconds = given.out.resolve(), 60 * given.minutes
+    return Options(out, device, given.rehearse, given.only, keys, given.profile, seconds)
 
 
 def _key_and_value(pair: str) -> tuple[str, Any]:
@@ -131,8 +133,7 @@ def _set_environment(options: Options) -> None:
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     if options.rehearse:
         os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    elif "PYTORCH_ALLOC_CONF" not in os.environ:  # Our workers and torchtitan both set this.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    configure_allocator()  # The peers get the setting too, as torchtitan also uses it.
 
 
 def _describe_run(arguments: Sequence[str], options: Options, results: Results) -> None:

@@ -25,6 +25,8 @@ class Options:
     """A regular expression. A case runs if it is found in the case's name."""
     keys: dict[str, Any]
     profile: bool
+    part_seconds: float
+    """Each part ends after this time."""
 
     def selects(self, case: str) -> bool:
         return bool(re.search(self.only, case))

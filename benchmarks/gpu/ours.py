@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -98,10 +98,8 @@ class Ours:
         taken = sum(step["step"] - 1 in snapshots.steps for step in timed)
         timer.send({"snapshots_while_timed": taken, "snapshot_gib": snapshots.sink.size / GIB})
         if self._node.known:  # Otherwise the catalogue has no peak for this GPU.
-            estimate, counts = self._plan.estimate, ("tokens", "target_tokens", "attended_pairs")
-            flops = estimate.work.model.flops(*(sum(step[c] for step in timed) for c in counts))
-            seconds = sum(step["wall"] for step in timed)
-            timer.send({"flops": flops, "mfu": flops / seconds / estimate.peak_flops})
+            each = [self._plan.estimate.mfu_of_step(s | {"step_seconds": s["wall"]}) for s in timed]
+            timer.send({"mfu": fmean(each, weights=[step["wall"] for step in timed])})
         snapshots.is_automatic = False
         if self._times_stall:
             yield from _time_the_stall(timer, snapshots)

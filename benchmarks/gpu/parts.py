@@ -1,5 +1,7 @@
 """The parts of the command. Each times one workload, or runs some of the engine's tests."""
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.gpu.workloads import WORKLOADS
@@ -9,7 +11,19 @@ class Tests(NamedTuple):
     summary: str
     patterns: tuple[str, ...]
     """Regular expressions for the ids of tests in tests/engine, in the order in which they run.
-    A rehearsal runs the first test that they match, so that should be a quick one."""
+    A rehearsal runs the first test that they match, so that should be a quick one.
+    The part without patterns takes every test that no other part has."""
+
+    def select(self, names: Sequence[str]) -> list[str]:
+        if not self.patterns:
+            taken = {n for part in TESTS.values() if part.patterns for n in part.select(names)}
+            return [name for name in names if name not in taken]
+        matching = (name for one in self.patterns for name in names if re.search(one, name))
+        return list(dict.fromkeys(matching))
+
+    def unmatched(self, names: Sequence[str]) -> list[str]:
+        """Returns the patterns whose tests were renamed, or could not be imported."""
+        return [one for one in self.patterns if not any(re.search(one, name) for name in names)]
 
 
 TESTS = {
@@ -34,7 +48,8 @@ TESTS = {
         "A killed and a frozen rank, an abort, new groups, snapshots and checkpoints",
         (
             "test_abort.py",
-            "test_a_rank_is_cut_free",
+            "test_rendezvous.py",
+            "gpu_staging.py",
             "test_state_streams_through_memory",
             "test_any_replica_of_ddp",
             "test_a_checkpoint_that_is_written_during_the_next_step",
@@ -43,7 +58,11 @@ TESTS = {
     ),
     "kernels": Tests(
         "Each fast path against its reference",
-        ("test_every_fast_path_passes_its_check_on_the_device", "test_kernels.py::(?!test_fp8)"),
+        (
+            "test_every_fast_path_passes_its_check_on_the_device",
+            "test_logprobs.py",
+            "test_kernels.py::(?!test_fp8)",
+        ),
     ),
     "tuned": Tests(
         "The tuned step in bf16 with Inductor, under TP, SP, CP, EP, PP, ZeRO and offload",
@@ -68,6 +87,10 @@ TESTS = {
         "Ten families of models under TP, and the families that need special care",
         (r"test_family_under_tp\[(?!llama)", "test_support.py"),
     ),
+    "families-pp": Tests(
+        "The same families under PP with ZeRO-3",
+        (r"test_family_under_pp_with_zero_3\[(?!llama)",),
+    ),
     "mixed": Tests(
         "Mixed layouts of 3 to 8 ranks, on dense models",
         (r"test_mixed_layout\[(?!mixtral|qwen3_moe)",),
@@ -76,5 +99,6 @@ TESTS = {
         "Mixed layouts of 4 to 8 ranks, on models with experts",
         (r"test_mixed_layout\[(mixtral|qwen3_moe)", "test_a_checkpoint_of_one_mixed_layout"),
     ),
+    "others": Tests("Every test of the engine that no other part runs", ()),
 }
 PARTS = {name: part.summary for name, part in (*WORKLOADS.items(), *TESTS.items())}

@@ -1,11 +1,10 @@
 """Runs the parts that consist of engine tests, one test at a time, in a child process."""
 
-import re
 import time
-from collections.abc import Sequence
 
 from benchmarks.gpu.child import Child
 from benchmarks.gpu.options import Options
+from benchmarks.gpu.parts import Tests
 from benchmarks.gpu.results import (
     FAILED,
     OUT_OF_TIME,
@@ -24,20 +23,17 @@ class TestRunner:
         self._options, self._results = options, results
         self._child: Child | None = None
 
-    def run(self, patterns: Sequence[str], deadline: float) -> None:
+    def run(self, part: Tests, deadline: float) -> None:
         print_header("Test", "Ranks", "Dropped", "Seconds", "Outcome")
         collected = self._ask(None, deadline)
         if "names" not in collected:
             self._report({"case": "pytest"} | collected)
             return
-        options, names = self._options, {}
-        for pattern in patterns:
-            matching = [name for name in collected["names"] if re.search(pattern, name)]
-            names |= dict.fromkeys(filter(options.selects, matching))
-            if not matching and options.selects(pattern):
-                note = "No such test was collected. See log.txt."
-                self._report({"case": pattern, "outcome": FAILED, "note": note})
-        for number, name in enumerate(names):
+        options, names = self._options, collected["names"]
+        for pattern in part.unmatched(names):
+            note = "No such test was collected. See log.txt."
+            self._report({"case": pattern, "outcome": FAILED, "note": note})
+        for number, name in enumerate(filter(options.selects, part.select(names))):
             if number and options.rehearse and not options.only:
                 note = "A rehearsal runs only the first test of a part."
                 self._report({"case": name, "outcome": SKIPPED, "note": note})

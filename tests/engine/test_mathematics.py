@@ -250,7 +250,9 @@ def test_a_branch_that_only_one_rank_takes(tmp_path, llama, monkeypatch, zero):
     run = Run.create(tmp_path, llama, rows, {"train.global_batch": 2})
     monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # so that it is put back
     _branch()
-    assert_matches(run, layout(dp=2, zero=zero), single_process(llama, rows), before=_branch)
+    expected = single_process(llama, rows)
+    # A GPU pads both rows to one length, so both ranks would take the branch there.
+    assert_matches(run, layout(dp=2, zero=zero), expected, before=_branch, cpu=True)
 
 
 def test_recompute_draws_the_same_dropout_masks_again(tmp_path):

@@ -53,9 +53,14 @@ def _train(grid, job, kept, until):
     trainer, reports = Trainer(job, grid), []
     trainer.restore(Snapshot(whole_of(kept), _fetch_from(kept)) if kept else None)
     own = Snapshots(trainer, ListVault(), generation=0)
-    Loop(
-        trainer, "", reports.append, lambda: Requests(pause=trainer.progress.step + 1 == until), own
-    ).run()
+    if own._host_copy:  # A GPU takes no snapshot until this memory is pinned.
+        own._host_copy.boxes()
+
+    def asked():
+        own.wait_until_sent()  # A GPU would otherwise skip a snapshot while the last is on its way.
+        return Requests(pause=trainer.progress.step + 1 == until)
+
+    Loop(trainer, "", reports.append, asked, own).run()
     earlier, own.vault = own.vault.kept, ListVault()
     own.hand_over(range(len(own.offer().extents)))
     metrics = [report.metrics for report in reports if isinstance(report, Stepped)]
