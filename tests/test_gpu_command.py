@@ -57,11 +57,10 @@ def test_a_rehearsal_goes_through_every_part(tmp_path):
 
 
 def test_a_part_ends_at_its_time_limit_and_the_next_one_begins(tmp_path):
-    process, records = rehearse(tmp_path, "llama-135m", "tuned", "--minutes", "1e-9")
-    outcomes = {case["case"]: case["outcome"] for case in records["case"]}
+    process, records = rehearse(tmp_path, "layouts", "tuned", "--minutes", "1e-9")
+    outcomes = [(case["part"], case["outcome"]) for case in records["case"]]
+    assert outcomes == [("layouts", "out of time"), ("tuned", "out of time")]
     assert process.returncode == 1
-    assert outcomes["llama-135m/ours"] == outcomes["pytest"] == "out of time"
-    assert {target["met"] for target in records["target"]} == {None}
 
 
 @pytest.mark.parametrize(
