@@ -30,6 +30,7 @@ def run(tmp_path_factory):
 
 
 def _journal(run, folder, nodes, steps=10**6):
+    folder.mkdir(exist_ok=True)
     work = replace(workload(run.job, run.model), steps=steps, most_gpus=1)
     journal = Journal(RunFolder(folder), Display(quiet=True), run.job, 0, time.time())
     journal.plan(run.job, choose(work, nodes, StrategyConfig()), [])
