@@ -16,6 +16,7 @@ from orchestrator.record.result import Result, RunFailed
 from strategies import UserError
 
 if TYPE_CHECKING:
+    from orchestrator.commands.doctor.diagnosis import Diagnosis
     from orchestrator.control.autotune import Trial
     from orchestrator.planner.plan import Plan
 
@@ -25,6 +26,7 @@ __all__ = [
     "RunFailed",
     "UserError",
     "autotune",
+    "doctor",
     "export",
     "load_config",
     "plan",
@@ -69,6 +71,13 @@ def autotune(config: Config, *, quiet: bool = False) -> list["Trial"]:
     from orchestrator.record.display import Display
 
     return autotune.autotune(config, Display(quiet=quiet))
+
+
+def doctor(config: Config, *, quiet: bool = False) -> "Diagnosis":
+    """Checks the cluster's GPUs, links and storage. Raises `UserError` if it cannot attach."""
+    from orchestrator.commands.doctor.command import diagnose
+
+    return diagnose(config, quiet=quiet)
 
 
 def prepare(config: Config, *, quiet: bool = False) -> Path:

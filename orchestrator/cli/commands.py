@@ -32,6 +32,13 @@ def autotune(config: Config, as_json: bool) -> int:
     return 0
 
 
+def doctor(config: Config, as_json: bool) -> int:
+    diagnosis = orchestrator.doctor(config, quiet=as_json)
+    if as_json:
+        print(json.dumps(diagnosis.to_dict()))
+    return 0 if diagnosis.ok else 1
+
+
 def prepare(config: Config, _as_json: bool) -> int:
     orchestrator.prepare(config)
     return 0
@@ -51,6 +58,7 @@ COMMANDS: dict[str, Callable[[Config, bool], int]] = {
     "train": train,
     "plan": plan,
     "autotune": autotune,
+    "doctor": doctor,
     "prepare": prepare,
     "export": export,
     "report": report,

@@ -19,6 +19,7 @@ Trains a Hugging Face language model on a Ray cluster.
   python -m orchestrator run.dir=FOLDER                        resumes a run
   python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
   python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts
+  python -m orchestrator doctor cluster.address=HEAD:6379      checks GPUs, links and storage
   python -m orchestrator prepare model.path=ID data.path=FILE  only tokenises
   python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint
   python -m orchestrator report run.dir=FOLDER                 writes its report.html
@@ -26,13 +27,13 @@ Trains a Hugging Face language model on a Ray cluster.
 
 
 def main(arguments: list[str]) -> int:
-    """0: done. 2: the request is wrong. 1: the run failed. 128 + N: stopped by signal N."""
+    """0: done. 2: the request is wrong. 1: a run or a check failed. 128 + N: signal N came."""
     args = _parser().parse_intermixed_args(arguments)
     named = bool(args.overrides) and args.overrides[0] in NAMES
     command, *overrides = args.overrides if named else ["train", *args.overrides]
     try:
-        if args.json and command not in ("plan", "autotune"):
-            raise UserError("--json is for plan and autotune. A run writes metrics.jsonl.")
+        if args.json and command not in ("plan", "autotune", "doctor"):
+            raise UserError("--json is for plan, autotune and doctor. A run writes metrics.jsonl.")
         if command == "submit" and not args.cfg:
             return _submit(overrides, args)
         runs = sweep(overrides) if args.multirun else [overrides]
@@ -95,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-c", "--cfg", choices=["job"], help="print the config, and do not train")
-    add("--json", action="store_true", help="print a plan or trials as a line of JSON")
+    add("--json", action="store_true", help="print a plan, trials or a diagnosis as JSON")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
     add("-cd", "--config-dir", metavar="DIR", help="a folder with presets of your own")
     add("-cn", "--config-name", metavar="NAME", help="a file there to use in place of config.yaml")

@@ -1,4 +1,4 @@
-"""Measuring a live cluster: one or two nodes of each kind, once."""
+"""Measures a live cluster for the planner, on one or two nodes of each kind."""
 
 from collections.abc import Sequence
 
@@ -16,20 +16,31 @@ class Survey:
         """The workers of the first survey stay in `crew`. Later ones may be on another thread."""
         self._crew, self._even_loopback = crew, even_loopback
         self._found: dict[str, dict[str, float]] = {}
+        self._paired: set[str] = set()
+        """The kinds of GPU whose probe had a second node, and so crossed the network."""
 
     def measured(self, nodes: Sequence[Node]) -> list[Node]:
-        """Their GPUs must be free. A kind that cannot be measured keeps the figures that it has."""
+        """Returns the nodes with their measured speeds. Only free GPUs take part in a probe.
+
+        A kind whose first node came alone is probed again once a second node is free, for the
+        network. A kind that cannot be measured keeps the figures that it has.
+        """
         crew, self._crew = self._crew, None
         on_one_host = len({node.host for node in nodes}) == 1
         if not self._even_loopback and on_one_host and nodes[0].virtual:
             return list(nodes)
         free = sorted((node for node in nodes if node.gpus), key=lambda node: -node.gpus)
         for node in free:
-            if node.gpu not in self._found:
-                others = (other for other in free if other is not node)
-                alike = sorted(others, key=lambda other: other.gpu != node.gpu)
-                with Crew() as own:
-                    self._found[node.gpu] = _measure(crew or own, [node, *alike[:1]])
+            if node.gpu in self._paired or (node.gpu in self._found and len(free) == 1):
+                continue
+            others = (other for other in free if other is not node)
+            partner = sorted(others, key=lambda other: other.gpu != node.gpu)[:1]
+            with Crew() as own:
+                found = _measure(crew or own, [node, *partner])
+            # The earlier figures stay, as a smaller partner limits how many GPUs take part.
+            self._found[node.gpu] = found | self._found.get(node.gpu, {})
+            if partner:
+                self._paired.add(node.gpu)
         return [as_measured(node, self._found.get(node.gpu, {})) for node in nodes]
 
 

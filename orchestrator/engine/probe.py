@@ -1,62 +1,121 @@
-"""Brief measurements for the planner: of a GPU, of links, and of a layout's steps."""
+"""Brief measurements for the planner and `doctor`: of a GPU, of links, and of a layout's steps."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import torch
+import torch.distributed as dist
 
 from orchestrator.engine.job import Job
 from orchestrator.engine.trainer import Requests, Trainer
-from strategies.grid import Grid, Group
+from strategies.grid import Grid
 
-REPEATS = 5
+MIB = 2**20
+TRIALS = 3
+TRIAL_SECONDS = 0.1
+"""A trial on a real GPU queues about this much work, and waits for the device once."""
+MESSAGE_BYTES = {"cuda": (16 * MIB, 64 * MIB, 256 * MIB, 1024 * MIB), "cpu": (4 * MIB,)}
+"""NVLink needs the largest of these to saturate, and a slow network would take minutes over it."""
+SATURATED_SECONDS = 0.05
+"""A message that takes this long spends less than a hundredth of that on latency."""
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The first run, which sets things up, does not count."""
-    times = []
-    for _ in range(1 + REPEATS):
-        started = time.perf_counter()
+def _seconds_per_call(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return median(times[1:])
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) / calls
+
+
+def _calls_per_trial(seconds_per_call: float, device: torch.device) -> int:
+    """A CPU has no queue to keep full, so one call is enough there."""
+    return max(int(TRIAL_SECONDS / seconds_per_call), 1) if device.type == "cuda" else 1
+
+
+def _run_queue_seconds() -> float:
+    """Returns how long this thread has waited for a core so far, or 0 if Linux does not say."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
+def _kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Returns the time of one call in the best trial. The first call only sets things up."""
+    _seconds_per_call(work, device)
+    if device.type == "cuda":
+        calls = _calls_per_trial(_seconds_per_call(work, device), device)
+        return min(_seconds_per_call(work, device, calls) for _ in range(TRIALS))
+
+    def without_waiting_for_a_core() -> float:
+        """Virtual GPUs share their cores, and a busy neighbour must not make one look slow."""
+        started, queued = time.perf_counter(), _run_queue_seconds()
+        work()
+        waited = _run_queue_seconds() - queued
+        return time.perf_counter() - started - waited
+
+    return min(without_waiting_for_a_core() for _ in range(TRIALS + 2))
 
 
 def measure_gpu(device: torch.device) -> dict[str, float]:
-    """Operations or bytes a second, by their names in `Speeds`."""
+    """Returns operations or bytes a second, under their names in `Speeds`."""
     real = device.type == "cuda"
-    side, size = (4096, 2**28) if real else (384, 2**25)
+    side, size = (4096, 256 * MIB) if real else (384, 32 * MIB)
 
     def product(dtype: torch.dtype) -> float:
         matrix = torch.randn(side, side, dtype=dtype, device=device)
-        return 2 * side**3 / _seconds(lambda: matrix @ matrix, device)
+        return 2 * side**3 / _kernel_seconds(lambda: matrix @ matrix, device)
 
     source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
     found = {"fp32": product(torch.float32)}
     found["tensor"] = product(torch.float16) if real else found["fp32"]
-    found["memory"] = 2 * size / _seconds(lambda: target.copy_(source), device)
+    found["memory"] = 2 * size / _kernel_seconds(lambda: target.copy_(source), device)
     if real:
         host = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
-        found["pcie"] = size / _seconds(lambda: target.copy_(host), device)
+        found["pcie"] = size / _kernel_seconds(lambda: target.copy_(host), device)
     return found
 
 
+def measure_link(grid: Grid, axis: str) -> float:
+    """Returns the bytes a second that each rank sends in an all-reduce along `axis`.
+
+    This is the bus bandwidth of nccl-tests. All groups of the axis send at once, as they do in
+    training, and every rank returns the figure of the slowest group.
+    """
+    group, device = grid[axis], grid.device
+
+    def seconds(message: torch.Tensor, calls: int = 1) -> float:
+        """All ranks get the same answer, so they choose the same sizes and numbers of calls."""
+        own = _seconds_per_call(lambda: group.all_reduce(message), device, calls)
+        slowest = torch.tensor([own], device=device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX, group=grid["world"].process_group)
+        return slowest.item()
+
+    sizes = MESSAGE_BYTES[device.type]
+    if len(sizes) > 1:  # NCCL connects in the first call, which would pass for a slow link.
+        seconds(torch.zeros(sizes[0] // 4, device=device))
+    for size in sizes:
+        message = torch.zeros(size // 4, device=device)
+        if (once := seconds(message)) >= SATURATED_SECONDS:
+            break
+    best = min(seconds(message, _calls_per_trial(once, device)) for _ in range(TRIALS))
+    return 2 * (group.size - 1) / group.size * message.nbytes / best
+
+
 def measure_node(grid: Grid) -> dict[str, float]:
-    """Each TP group is to be a node. All ranks send at once, as they do in training."""
-
-    def link(group: Group) -> float:
-        part = torch.zeros(2**22 if grid.device.type == "cuda" else 2**19, device=grid.device)
-        return (
-            part.nbytes * (group.size - 1) / _seconds(lambda: group.all_gather(part), grid.device)
-        )
-
-    axes = {"pair": "tp/2", "node": "tp", "network": "replicate"}
-    groups = {name: grid.groups.get(axis) for name, axis in axes.items()}
-    links = {name: link(group) for name, group in groups.items() if group and group.size > 1}
+    """Measures the links and one GPU of a grid in which each TP group is a node."""
+    by_ranks: dict[tuple[int, ...], float] = {}  # In a node of two, the pair is the node.
+    links = {}
+    for name, axis in {"pair": "tp/2", "node": "tp", "network": "replicate"}.items():
+        group = grid.groups.get(axis)
+        if group and group.size > 1:
+            links[name] = by_ranks.get(group.ranks) or measure_link(grid, axis)
+            by_ranks[group.ranks] = links[name]
     return links | (measure_gpu(grid.device) if grid.rank == 0 else {})
 
 

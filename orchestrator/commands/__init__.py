@@ -1,0 +1,1 @@
+"""Each module or package here is one use of the product."""

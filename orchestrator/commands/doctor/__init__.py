@@ -1,0 +1,1 @@
+"""`doctor` checks a cluster before a run: its GPUs, kernels, links, recovery and storage."""

@@ -1,0 +1,49 @@
+"""Checks each fast path against its reference, on one GPU of each node."""
+
+from orchestrator.cluster.diagnostic_pool import Call, DiagnosticPool, reason_for
+from orchestrator.commands.doctor.diagnosis import Check, location_of
+from orchestrator.config.schema import TrainConfig
+from strategies.grid import Grid
+
+TIMEOUT_S = 360
+"""Inductor starts with an empty cache on a new node."""
+REMEDY = (
+    "A run falls back to the reference, which is slower. Install the same supported torch on every "
+    "node, and for compiled code a C++ compiler and Python's headers too."
+)
+
+
+def check_fast_paths(pool: DiagnosticPool, train: TrainConfig, gpus: Check) -> Check:
+    """A GPU that the check of `gpus` has named is used only if its node has no other."""
+    check = Check("kernels")
+    named = {(problem.node, problem.gpu) for problem in gpus.problems}
+    calls = {}
+    for node, workers in pool.by_node().items():
+        worker = min(workers, key=lambda one: (one.node.id, one.index) in named)
+        compiles = train.compile is True or (train.compile is not False and not node.virtual)
+        calls[worker] = Call([worker], _check_kernels, (compiles,))
+    paths: dict[str, None] = {}
+    for worker, ending in pool.run(calls, timeout_s=TIMEOUT_S).items():
+        node = worker.node
+        if ending.failure:
+            message = f"{worker} could not check the fast paths. {reason_for(ending.failure)}"
+            check.report(
+                message, "If it happens again, train with train.kernels=reference.", worker
+            )
+            pool.kill(worker)
+            continue
+        for path, reason in ending.result.items():
+            paths[path] = None
+            row = {"path": path, "result": "failed" if reason else "ok"}
+            check.measurements.append(location_of(node) | row)
+            if reason:
+                message = f'The fast path "{path}" fails on {node}: {reason.rstrip(".")}.'
+                check.report(message, REMEDY, node)
+    check.summary = f"These were compared with their references: {', '.join(paths) or 'none'}."
+    return check
+
+
+def _check_kernels(grid: Grid, compiles: bool) -> dict[str, str | None]:
+    from strategies.verify.kernels import check_kernels
+
+    return check_kernels(grid.device, compile=compiles)
