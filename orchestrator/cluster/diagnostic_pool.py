@@ -1,9 +1,11 @@
 """Runs the probes of `doctor` on chosen workers, so that a failure can be blamed on one GPU."""
 
 import re
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import ray
@@ -16,7 +18,6 @@ from orchestrator.cluster.team import Team
 from orchestrator.planner.hardware import Node
 from strategies import Layout
 
-TIMEOUT_S = 120
 MAX_CONCURRENT_CALLS = 256
 Key = TypeVar("Key", bound=Hashable)
 
@@ -54,10 +55,9 @@ class DiagnosticPool:
 
     def start(self, nodes: Sequence[Node]) -> list[Failure]:
         """Starts a worker on every free GPU, and returns the failures of those that did not."""
-        crew, failures = self._crew, []
+        crew = self._crew
         crew.hire([node for node in nodes for _ in range(node.gpus)])
-        while not all(hand.is_warm for hand in crew.hands):
-            failures += crew.review(0.1)
+        failures = self._wait_until_warm()
         unnamed = [GpuWorker(hand.node, "?", hand) for hand in crew.hands]
         endings = self.run({w: Call([w], _gpu_ids) for w in unnamed}, take_turns=False)
         for worker, ending in endings.items():
@@ -69,6 +69,24 @@ class DiagnosticPool:
             index = ending.result[0] if ending.result else position
             self._workers.append(GpuWorker(worker.node, str(index), worker.handle))
         self._workers.sort(key=lambda w: (w.node.host, w.node.id, len(w.index), w.index))
+        return failures
+
+    def _wait_until_warm(self) -> list[Failure]:
+        """A worker that needs far longer than the first half of them is given up as stuck."""
+        crew, failures, started, limit = self._crew, [], time.monotonic(), inf
+        while cold := [hand for hand in crew.hands if not hand.is_warm]:
+            waited = time.monotonic() - started
+            if 2 * len(cold) <= len(crew.hands):
+                limit = min(limit, 2 * waited + 2 * self._hang_timeout_s)
+            if waited > limit:
+                crew.dismiss(cold)
+                for hand in cold:
+                    detail = (
+                        f"A worker on {hand.node} (pid {hand.pid}) was not ready after "
+                        f"{waited:.0f} s, long after the others. Its GPU may be stuck."
+                    )
+                    failures.append(Failure("hang", detail, frozenset({hand.node.id})))
+            failures += crew.review(0.1)
         return failures
 
     @property
@@ -87,13 +105,15 @@ class DiagnosticPool:
         self._crew.dismiss([worker.handle])
 
     def run(
-        self, calls: Mapping[Key, Call], *, timeout_s: float = TIMEOUT_S, take_turns: bool = True
+        self, calls: Mapping[Key, Call], *, hang_timeouts: float = 2, take_turns: bool = True
     ) -> dict[Key, Ending]:
         """Returns rank 0's result or the failure of each call whose workers were still alive.
 
         Calls run at the same time unless they share a worker. With `take_turns`, calls on the
-        virtual GPUs of one host run one after another too, as those share its cores.
+        virtual GPUs of one host run one after another too, as those share its cores. A call fails
+        if it takes longer than `hang_timeouts` times `elastic.hang_timeout_s`.
         """
+        timeout_s = hang_timeouts * self._hang_timeout_s
         endings: dict[Key, Ending] = {}
         with ThreadPoolExecutor(MAX_CONCURRENT_CALLS) as threads:
             try:
@@ -149,7 +169,7 @@ def hosts_with_free_gpus() -> dict[str, str]:
 
 
 def reason_for(failure: Failure) -> str:
-    """Returns a failure as one sentence. Of a traceback, it keeps the exception's first line."""
+    """Returns a failure as one line. Of a traceback, it keeps the exception's first line."""
     raised = re.findall(r"^  .*\n(\S.*)", failure.detail, re.MULTILINE)
     text = f"It raised {raised[-1]}" if raised else " ".join(failure.detail.split())
     return f"{text.rstrip('.')}."

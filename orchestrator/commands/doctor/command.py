@@ -1,8 +1,12 @@
 """Attaches to the cluster, starts a worker on every free GPU, and runs the checks in turn."""
 
+import signal
+import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
@@ -16,6 +20,8 @@ from orchestrator.config.values import changed
 from orchestrator.config.words import counted
 
 NODE_REMEDY = "Mend that node, or take it out of the cluster."
+ATTEMPTS = 3
+"""A node that is busy, or whose disk cache is cold, can miss the inventory's first deadline."""
 
 
 def diagnose(config: Config, *, quiet: bool = False) -> Diagnosis:
@@ -26,13 +32,27 @@ def diagnose(config: Config, *, quiet: bool = False) -> Diagnosis:
         embedded_nodes(config.cluster)  # This refuses a cluster that the machine cannot hold.
     view.begin(f"the cluster at {address}" if address else "an embedded cluster")
     checks = {}
-    with connect(config.cluster, view.say), Crew() as crew:
+    with _cleaning_up_on_sigterm(), connect(config.cluster, view.say), Crew() as crew:
         for check in _checks(DiagnosticPool(crew, config.elastic.hang_timeout_s), config):
             view.show(check)
             checks[check.name] = check
     diagnosis = Diagnosis(checks, time.monotonic() - started)
     view.conclude(diagnosis)
     return diagnosis
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    """SIGTERM would otherwise end the process at once, with the probe's files still in place."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
@@ -63,8 +83,12 @@ def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
 def _start_workers(pool: DiagnosticPool, config: Config) -> Check:
     check, hosts = Check("cluster"), hosts_with_free_gpus()
     # For the tiny default model, CPUs would stand in for missing GPUs, and the cluster would pass.
-    stock = Inventory(replace(config, model=ModelConfig()), (), list).look(None)
-    nodes = {node.id: node for node in stock.nodes}
+    inventory = Inventory(replace(config, model=ModelConfig()), (), list)
+    for _ in range(ATTEMPTS):
+        stock = inventory.look(None)
+        nodes = {node.id: node for node in stock.nodes}
+        if hosts.keys() <= nodes.keys() | stock.refused.keys():
+            break
     for node_id in sorted((hosts.keys() | stock.refused.keys()) - nodes.keys()):
         unusable = (
             f"Ray counts GPUs on node {node_id[:8]} on {hosts.get(node_id)}, but the node did not "

@@ -24,7 +24,7 @@ SPEEDS = {
 LEAST_SHARE_OF_PEERS = {"tensor": 0.8, "memory": 0.8, "pcie": 0.4}
 LEAST_SHARE_OF_VIRTUAL_PEERS = 0.5
 """A core whose other hardware thread is busy can lose almost half of its speed."""
-LEAST_SHARE_OF_CATALOGUE = {"tensor": 0.5, "memory": 0.5, "pcie": 0.1}
+LEAST_SHARE_OF_CATALOGUE = {"tensor": 0.4, "memory": 0.5, "pcie": 0.1}
 LEAST_TENSOR_SHARE_OF_A_PCIE_CARD = 0.25
 """A card such as the T4 reaches its power limit far below its maker's peak."""
 Speed = tuple[GpuWorker, str]

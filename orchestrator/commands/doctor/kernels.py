@@ -5,16 +5,19 @@ from orchestrator.commands.doctor.diagnosis import Check, location_of
 from orchestrator.config.schema import TrainConfig
 from strategies.grid import Grid
 
-TIMEOUT_S = 360
+HANG_TIMEOUTS = 12
 """Inductor starts with an empty cache on a new node."""
 REMEDY = (
     "A run falls back to the reference, which is slower. Install the same supported torch on every "
-    "node, and for compiled code a C++ compiler and Python's headers too."
+    "node, and for compiled code a C++ compiler and Python's headers too. If you are content with "
+    "the reference, set train.kernels=reference."
 )
 
 
 def check_fast_paths(pool: DiagnosticPool, train: TrainConfig, gpus: Check) -> Check:
     """A GPU that the check of `gpus` has named is used only if its node has no other."""
+    if train.kernels == "reference":
+        return Check("kernels", "train.kernels=reference uses no fast path.", skipped=True)
     check = Check("kernels")
     named = {(problem.node, problem.gpu) for problem in gpus.problems}
     calls = {}
@@ -23,7 +26,7 @@ def check_fast_paths(pool: DiagnosticPool, train: TrainConfig, gpus: Check) -> C
         compiles = train.compile is True or (train.compile is not False and not node.virtual)
         calls[worker] = Call([worker], _check_kernels, (compiles,))
     paths: dict[str, None] = {}
-    for worker, ending in pool.run(calls, timeout_s=TIMEOUT_S).items():
+    for worker, ending in pool.run(calls, hang_timeouts=HANG_TIMEOUTS).items():
         node = worker.node
         if ending.failure:
             message = f"{worker} could not check the fast paths. {reason_for(ending.failure)}"

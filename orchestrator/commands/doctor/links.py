@@ -13,7 +13,7 @@ from orchestrator.config.words import counted
 from orchestrator.engine.probe import measure_link
 from orchestrator.planner.hardware import Node
 
-TIMEOUT_S = 90
+HANG_TIMEOUTS = 3
 LEAST_SHARE_OF_PEERS, LEAST_SHARE_OF_VIRTUAL_PEERS = 0.6, 0.15
 LEAST_SHARE_OF_NETWORK = 0.25
 LEAST_SHARE_OF_PCIE = 0.05
@@ -85,7 +85,7 @@ def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
 
     def measure() -> dict[Link, float]:
         speeds = {}
-        for link, ending in pool.run(calls, timeout_s=TIMEOUT_S).items():
+        for link, ending in pool.run(calls, hang_timeouts=HANG_TIMEOUTS).items():
             if ending.failure:
                 message = f"{link} could not be measured. {reason_for(ending.failure)}"
                 check.report(message, FAILURE_REMEDY, None if link.is_network else link.nodes[0])
@@ -116,7 +116,7 @@ def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
         }
         check.measurements.append(row)
     sound = sum(row["result"] == "ok" for row in check.measurements)
-    check.summary = f"{sound} of {counted(len(links), 'link')} carried an all-reduce at full speed."
+    check.summary = f"{sound} of {counted(len(links), 'link')} passed for the speed of an all-reduce."
     return check
 
 
