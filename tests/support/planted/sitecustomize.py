@@ -1,0 +1,60 @@
+"""Makes chosen virtual GPUs faulty, in the workers of a cluster that has this folder on its path.
+
+The file that `PLANTED_FAULTS` names maps "NODE/GPU" to one of the faults below.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+SLOWDOWN = 10
+
+
+def slow(a, b):
+    for _ in range(SLOWDOWN):
+        product = a.matmul(b)
+    return product
+
+
+def wrong(a, b):
+    product = a.matmul(b)
+    product.view(-1)[77] += 1
+    return product
+
+
+def dead(a, b):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stuck(a, b):
+    time.sleep(3600)
+
+
+def _plant():
+    import ray
+    import torch
+    import torch.nn.functional as F
+
+    place = f"{ray.get_runtime_context().get_node_id()}/{ray.get_gpu_ids()[0]}"
+    fault = json.loads(Path(os.environ["PLANTED_FAULTS"]).read_text()).get(place)
+    if fault == "kernel":
+        grouped_mm = F.grouped_mm
+        F.grouped_mm = lambda *args, **options: 2 * grouped_mm(*args, **options)
+    elif fault:
+        product = globals()[fault]
+        # The small product with which a worker warms up is spared.
+        torch.Tensor.__matmul__ = lambda a, b: product(a, b) if len(a) >= 256 else a.matmul(b)
+
+
+class _WhenAWorkerWarmsUp:
+    """By then the worker has imported torch, and Ray has given it a GPU."""
+
+    def find_spec(self, name, *_):
+        if name == "orchestrator.engine.warm":
+            _plant()
+
+
+sys.meta_path.insert(0, _WhenAWorkerWarmsUp())
