@@ -48,11 +48,19 @@ def _cleaning_up_on_sigterm() -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    received = threading.Event()
+
+    def interrupt(_number: int, _frame: object) -> None:
+        received.set()
+        raise KeyboardInterrupt  # In a call to Ray, a SystemExit would become exit status 1.
+
+    signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received.is_set():
+            sys.exit(128 + signal.SIGTERM)
 
 
 def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
