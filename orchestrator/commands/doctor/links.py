@@ -116,7 +116,9 @@ def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
         }
         check.measurements.append(row)
     sound = sum(row["result"] == "ok" for row in check.measurements)
-    check.summary = f"{sound} of {counted(len(links), 'link')} passed for the speed of an all-reduce."
+    check.summary = (
+        f"{sound} of {counted(len(links), 'link')} passed for the speed of an all-reduce."
+    )
     return check
 
 
@@ -158,10 +160,11 @@ def _report_slow_network(
 ) -> None:
     best = max(links, key=speeds.__getitem__)
     source = "cluster.network_gbps says" if config.network_gbps else "such nodes usually have"
+    usual = best.in_words(_usual_speed(best, config) or 0)
     check.report(
         f"The network is slow: it reaches {best.in_words(speeds[best])} at best on "
-        f"{counted(len(links), 'link')}, and {source} "
-        f"{best.in_words(_usual_speed(best, config) or 0)}. InfiniBand, RoCE or EFA may be missing.",
+        f"{counted(len(links), 'link')}, and {source} {usual}. "
+        "InfiniBand, RoCE or EFA may be missing.",
         "Use nodes that have it, and give their containers its devices and libraries. If the "
         "network is meant to be this slow, set cluster.network_gbps to its speed.",
     )
