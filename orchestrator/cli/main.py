@@ -3,11 +3,13 @@
 import argparse
 import signal
 import sys
+from contextlib import nullcontext
 
 from orchestrator import Config, RunFailed, UserError, load_config
 from orchestrator.cli.commands import COMMANDS
 from orchestrator.config import job
 from orchestrator.config.compose import compose_config, options, sweep
+from orchestrator.config.imports import without_unused_packages
 from orchestrator.config.values import KEYS, show, to_yaml
 
 NAMES = (*COMMANDS, "submit")
@@ -47,7 +49,7 @@ def main(arguments: list[str]) -> int:
         for number, config in enumerate(configs):
             if len(runs) > 1 and not args.json:
                 print(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}", flush=True)
-            if status := COMMANDS[command](config, args.json):
+            if status := _run(command, config, args.json):
                 return status
     except (UserError, RunFailed) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -55,6 +57,13 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _run(command: str, config: Config, as_json: bool) -> int:
+    model, train = config.model, config.train
+    has_users_code = model.factory or model.trust_remote_code or train.loss
+    with nullcontext() if has_users_code or train.precision == "fp8" else without_unused_packages():
+        return COMMANDS[command](config, as_json)
 
 
 def _submit(overrides: list[str], args: argparse.Namespace) -> int:

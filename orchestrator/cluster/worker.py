@@ -5,13 +5,12 @@ import ipaddress
 import os
 import queue
 import socket
-import sys
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,6 +20,7 @@ from orchestrator.cluster import ray_internals
 from orchestrator.cluster.orders import Ending, Failure, Orders, Pulse, Seat
 from orchestrator.cluster.parcels import Parcel
 from orchestrator.cluster.run_files import Outbox
+from orchestrator.config.imports import without_unused_packages
 from orchestrator.engine import environment
 from orchestrator.engine.job import Protected, Report
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
     from orchestrator.cluster.rank import Rank
 
 THREADS = 8
-NOT_FOR_TRAINING = ("scipy", "sklearn", "torchao", "torchaudio", "librosa")
-"""`transformers` imports these wherever they are installed, which takes up to seconds each."""
 
 
 class Worker:
@@ -80,7 +78,7 @@ class Worker:
 
         def start() -> Failure | None:
             gc.disable()  # importing makes millions of objects, and all of them stay
-            with _hidden(NOT_FOR_TRAINING):
+            with without_unused_packages():
                 from orchestrator.cluster.rank import Rank
 
             folders: dict[Path | None, Path] = {p.path: p.here() or p.path for p in parcels}
@@ -145,14 +143,3 @@ class Worker:
             while True:
                 new.append(self._reports.get_nowait())
         return [report for own, report in new if own == generation]
-
-
-@contextmanager
-def _hidden(packages: Sequence[str]) -> Iterator[None]:
-    names = [name for name in packages if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in names:
-            del sys.modules[name]
