@@ -101,4 +101,4 @@ TESTS = {
     ),
     "others": Tests("Every test of the engine that no other part runs", ()),
 }
-PARTS = {name: part.summary for name, part in (*WORKLOADS.items(), *TESTS.items())}
+PARTS = {name: part.summary for name, part in (WORKLOADS | TESTS).items()}
