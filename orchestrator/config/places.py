@@ -56,9 +56,11 @@ def place(path: str) -> Path:
     except ImportError:
         raise UserError(f"{path} needs two packages: pip install s3fs universal-pathlib") from None
 
-    # The driver's own keys travel with the path, so that the workers need none of their own.
+    # The driver's keys and region travel with the path, so the workers need none of their own.
     given = {option: os.environ[name] for name, option in S3_OPTIONS.items() if os.getenv(name)}
     options: dict[str, Any] = given | S3_SETTINGS
+    if region := os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION"):
+        options["client_kwargs"] = {"region_name": region}
     return cast(Path, UPath(path, **options))
 
 

@@ -16,7 +16,7 @@ def first_operations(grid: Grid) -> Iterator[Callable[[], None]]:
     """
     # Every communicator takes GPU memory, and few models use the groups within a TP group.
     axes = [axis for axis in grid.groups if not axis.startswith("tp/") and axis != "pp"]
-    for group in {id(grid[axis]): grid[axis] for axis in axes}.values():
+    for group in {id(grid[axis].process_group): grid[axis] for axis in axes}.values():
         if group.size > 1:
             yield partial(_use_collectives, group, grid.device)
     for group in (grid["ep"], grid["cp"]):

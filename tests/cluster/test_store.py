@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import pickle
 import shutil
 import signal
 from contextlib import suppress
@@ -99,6 +100,8 @@ def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_p
     dcp.load(norm, checkpoint_id=copy / f"checkpoints/step-{steps:08d}", no_dist=True)
     assert_same_weights(norm["model.model.norm.weight"], weights["model.norm.weight"])
     assert len(list(copy.glob("checkpoints/*/checkpoint.json"))) == 2
+    last_worker = events(copy, "plan")[-1]["workers"][0]
+    assert list(copy.glob(f"logs/{last_worker['host']}-{last_worker['pid']}-*.out"))
     assert (
         len(list(copy.glob("tensorboard/*"))) == 2 and "done" in (copy / "report.html").read_text()
     )
@@ -163,6 +166,15 @@ def test_a_missing_bucket_is_named_at_the_start(store, key, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert main([f"{key}=s3://missing/first"]) == 2
     assert "s3://missing/first" in (said := capsys.readouterr().err) and "bucket" in said
+
+
+@pytest.mark.parametrize("name", ["AWS_REGION", "AWS_DEFAULT_REGION"])
+def test_the_drivers_region_travels_with_a_path(store, monkeypatch, name):
+    monkeypatch.delenv("AWS_REGION", raising=False)
+    with monkeypatch.context() as on_the_driver:
+        on_the_driver.setenv(name, "eu-north-1")
+        sent = pickle.dumps(place(URL))
+    assert pickle.loads(sent).fs.s3.meta.region_name == "eu-north-1"
 
 
 def test_a_second_driver_is_refused_while_the_first_lives(store, tmp_path, monkeypatch):
