@@ -1,12 +1,13 @@
 """How errors of CUDA and NCCL are classified, and what a worker's process is set up with."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from orchestrator import UserError, load_config
-from orchestrator.cluster import pci, ray_internals
+from orchestrator.cluster import pci, rank, ray_internals
 from orchestrator.cluster.classify import classify
 from orchestrator.cluster.connect import embedded_nodes
 from orchestrator.engine import environment, memory
@@ -73,6 +74,18 @@ def test_a_worker_gets_rays_interface_and_settings_that_allow_an_abort(variables
     assert variables["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
     variables["OMP_NUM_THREADS"] = "1"  # as Ray sets it
     assert [environment.cpu_threads(cores, 8) for cores in (96, 4)] == [12, 1]
+
+
+def test_a_worker_on_a_real_gpu_gets_its_share_of_the_cores(variables, monkeypatch):
+    assert 1 <= ray_internals.usable_cores() <= len(os.sched_getaffinity(0))
+    monkeypatch.setattr(ray_internals, "usable_cores", lambda: 96)
+    monkeypatch.setattr(ray_internals, "pynvml", Mock(nvmlDeviceGetCount=lambda: 8))
+    monkeypatch.setattr(rank, "_device_of", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(rank, "warm_up", Mock())
+    monkeypatch.setattr(torch, "set_num_threads", (threads := []).append)
+    for virtual in (True, False):
+        assert rank.Rank({}, {}, "0", Mock()).warm(virtual, None) is None
+    assert threads == [12]
 
 
 def test_the_users_own_settings_stay(variables, tmp_path):

@@ -43,15 +43,16 @@ def test_gpu_errors_cost_a_recovery_and_a_bug_ends_the_run_saved(start, faults, 
         later = recovered(4)
         assert len(later & first) == 1, "only the faulty GPU's process is replaced"
 
-        plant("assert.all", "always")
+        plant("assert.2", "alone")  # it follows the first assert, with no step between
+        plant("assert.1", "always")
         run.ends_with(1, may_say="Traceback")
 
     failures = events(run.folder, "failure")
     causes = [failure["cause"] for failure in failures]
-    assert causes[:5] == ["out_of_memory"] * 2 + ["hardware"] * 3 and causes[-1] == "error"
+    assert causes == ["out_of_memory"] * 2 + ["hardware"] * 3 + ["error"]
     assert "Last error: Cuda failure 2 'out of memory'" in failures[1]["detail"]
     assert all("GPU 0: CUDA error: uncorrectable ECC" in f["detail"] for f in failures[2:4])
-    assert events(run.folder, "gpu_left_out")[0]["gpu"] == "0"
+    assert [event["gpu"] for event in events(run.folder, "gpu_left_out")] == ["0"]
     assert not events(run.folder, "node_left_out")
     assert {event["source"] for event in events(run.folder, "restore")} == {"memory"}
     assert "on another GPU too" in run.output and "in faulty" in run.output

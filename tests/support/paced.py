@@ -34,16 +34,18 @@ def compiling(logits, labels):
 
 
 def faulty(logits, labels):
-    """Raises an error of `ERRORS` while the folder $FAULTS has a file NAME.GPU or NAME.all.
+    """Raises an error of `ERRORS` while the folder $FAULTS has a file NAME.GPU.
 
-    GPU is Ray's id of this worker's GPU. A file that holds "once" is removed as it is raised.
+    GPU is Ray's id of this worker's GPU. The file says when: "once", "always", or "alone", which
+    is whenever the rank has no peers.
     """
     if folder := os.environ.get("FAULTS"):
         import ray
 
-        for file in Path(folder).iterdir():
-            if file.suffix in (".all", *(f".{gpu}" for gpu in ray.get_gpu_ids())):
-                if file.read_text() == "once":
-                    file.unlink()
+        for file in Path(folder).glob(f"*.{ray.get_gpu_ids()[0]}"):
+            when = file.read_text()
+            if when == "once":
+                file.unlink()
+            if when != "alone" or torch.distributed.get_world_size() == 1:
                 raise ERRORS[file.stem]()
     return loss(logits, labels)
