@@ -62,8 +62,9 @@ def register_group(group: "Group") -> None:
 
     torch's own name for a group depends on how many groups were formed before it.
     """
-    distributed_c10d._unregister_process_group(group.axis)
-    distributed_c10d._register_process_group(group.axis, group.process_group)
+    name: Any = group.axis
+    distributed_c10d._unregister_process_group(name)
+    distributed_c10d._register_process_group(name, group.process_group)
 
 
 def all_reduce(tensor: Tensor, group: "Group") -> Tensor:

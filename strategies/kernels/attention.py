@@ -19,6 +19,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from strategies import compiler_internals
 from strategies.batch import Documents
 from strategies.errors import UserError
 from strategies.kernels.cpu_attention import cpu_varlen_attention
@@ -112,7 +113,7 @@ def attend(
     )
     if query.is_cuda and (scores.are_modified or not documents.flash):
         # Uncompiled, flex_attention would hold the whole square of the scores.
-        flex = flex_by_document if torch.compiler.is_compiling() else _compiled_flex()
+        flex = flex_by_document if torch.compiler.is_compiling() else _compiled_flex
         output = flex(query, key, value, documents.positions, scores)
     else:
         output = varlen_by_document(query, key, value, documents, scores)
@@ -197,8 +198,13 @@ def flex_by_document(
     return output.transpose(1, 2).contiguous()
 
 
+def _compiled_flex(*arguments: Any) -> Tensor:
+    compiler_internals.configure()  # Each shape is a graph, and torch would allow only eight.
+    return _compile_flex()(*arguments)
+
+
 @cache
-def _compiled_flex() -> Any:
+def _compile_flex() -> Any:
     return torch.compile(flex_by_document, dynamic=False, fullgraph=True)
 
 

@@ -107,7 +107,8 @@ def _fused_passes(
     logits: Tensor, columns: Tensor, grad: Tensor | None, head: Head
 ) -> tuple[Tensor, Tensor | None]:
     """One compiled kernel reads the logits, and a second overwrites them with their gradient."""
-    lse, target = _over_ranks(*_compiled(_row_sums)(logits, columns, head.transform), head.group)
+    lse, target = _compiled(_row_sums)(logits, columns, head.transform)
+    lse, target = _over_ranks(lse, target, head.group)
     if grad is None:
         return target - lse, None
     _compiled(_overwrite_with_gradient)(logits, columns, lse, grad, head.transform)

@@ -63,7 +63,7 @@ def failing(
 
 @cache
 def _why_not(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | None:
-    checks = {
+    checks: dict[FastPath, Callable[[torch.device, torch.dtype], None]] = {
         "varlen attention": _check_varlen,
         "flex attention": partial(_check_attention, modified=True),
         "fused loss": partial(_check_loss, compiled=False),
@@ -131,7 +131,7 @@ def _check_attention(device: torch.device, dtype: torch.dtype, *, modified: bool
     shapes = [(len(rows), heads, positions.shape[1], 64) for heads in (4, 2, 2)]
 
     def scores(window: int | None, sinks: Sequence[Tensor]) -> Scores:
-        return Scores(0.1, window, 2.0, *sinks) if modified else Scores(0.1, window)
+        return Scores(0.1, window, 2.0, sinks[0]) if modified else Scores(0.1, window)
 
     def fast(window: int | None, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         return attention.attend(q, k, v, documents, scores(window, sinks))
