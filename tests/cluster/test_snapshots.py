@@ -22,7 +22,7 @@ from orchestrator.engine.job import Saved, SnapshotRefused, Stepped
 from orchestrator.planner.hardware import GIB
 from orchestrator.state.ledger import Moment, Part, newest_whole
 from orchestrator.state.manifest import Progress
-from tests.support.drivers import attached, wait_until
+from tests.support.drivers import Undisturbed, attached, curve, driver, events, wait_until
 from tests.support.reference import assert_same_curve, single_process
 from tests.support.runs import Run, layout, random_rows, save_model
 
@@ -94,6 +94,7 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     held = ray.get(
         [actor.__ray_call__.remote(bytes_held) for actor in crew.holders.actors.values()]
     )
+    assert max(held) < 0.3 * sum(held)
     assert held == pytest.approx([planned["snapshots_gib"] * GIB] * 4, rel=0.01)
     assert planned["staging_gib"] * GIB == pytest.approx(max(shares.values()), rel=0.01)
 
@@ -104,8 +105,8 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     whole = rescue.rescue(crew, offers, 5, PATIENCE)
     assert whole.moment.step == 5 and max(bytes_served(whole).values()) < 0.4 * state
     reports += train(crew, run.job, whole, crew.nodes[1:])[1]
-    curve = [report.metrics for report in reports if isinstance(report, Stepped)]
-    assert_same_curve(curve, single_process(model, random_rows(), steps=6)[0])
+    steps = [report.metrics for report in reports if isinstance(report, Stepped)]
+    assert_same_curve(steps, single_process(model, random_rows(), steps=6)[0])
 
 
 def test_a_vault_says_why_a_snapshot_is_refused_and_clears_its_parts_away(crew, monkeypatch):
@@ -138,3 +139,14 @@ def test_a_vault_says_why_a_snapshot_is_refused_and_clears_its_parts_away(crew, 
     ray.kill(second)
     with pytest.raises(SnapshotRefused, match=r"did not store .*ActorDiedError"):
         keep(6, 5)
+
+
+def test_a_run_whose_snapshots_stop_says_so_once_and_trains_on(tmp_path, llama):
+    settings = {"train.steps": 9, "train.global_batch": 2}
+    overrides = Undisturbed(tmp_path / "data", llama, random_rows([4, 5]), settings).overrides
+    full_store = "train.loss=tests.support.full_store:loss"
+    with driver(tmp_path / "run", *overrides, full_store, "cluster.gpus_per_node=1") as run:
+        run.ends_with(0, may_say="Warning")
+    (event,) = events(run.folder, "unprotected")
+    assert "OutOfDiskError" in event["detail"] and "--object-store-memory" in event["detail"]
+    assert "Snapshots have stopped" in run.output and len(curve(run.folder)) == 9
