@@ -10,7 +10,7 @@ import pytest
 import ray
 from transformers import AutoModelForCausalLM
 
-from orchestrator import load_config, plan
+from orchestrator import load_config
 from orchestrator.cluster import holders, rescue
 from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
@@ -18,7 +18,9 @@ from orchestrator.cluster.holders import HoldersVault
 from orchestrator.cluster.inventory import Inventory
 from orchestrator.cluster.orders import Orders
 from orchestrator.cluster.team import Team
+from orchestrator.control.workload import preview
 from orchestrator.engine.job import Saved, SnapshotRefused, Stepped
+from orchestrator.planner.choose import choose
 from orchestrator.planner.hardware import GIB
 from orchestrator.state.ledger import Moment, Part, newest_whole
 from orchestrator.state.manifest import Progress
@@ -88,9 +90,8 @@ def test_four_replicas_share_snapshots_checkpoints_and_restores(crew, tmp_path):
     assert list(shares.values()) == pytest.approx([state / 4] * 4, rel=0.01)
     assert max(bytes_served(whole).values()) < 0.33 * state
 
-    cluster = ["cluster.device=cpu", "cluster.nodes=4", "cluster.gpus_per_node=1"]
-    config = load_config([f"model.path={model}", "strategy=ddp", "strategy.dp=4", *cluster])
-    planned = plan(config).to_dict()
+    ddp = load_config(["strategy=ddp", "strategy.dp=4"]).strategy
+    planned = choose(preview(run.job.config, run.job.model)[0], crew.nodes, ddp).to_dict()
     held = ray.get(
         [actor.__ray_call__.remote(bytes_held) for actor in crew.holders.actors.values()]
     )
