@@ -3,11 +3,13 @@
 import argparse
 import signal
 import sys
+from contextlib import nullcontext
 
 from orchestrator import Config, RunFailed, UserError, load_config
 from orchestrator.cli.commands import COMMANDS
 from orchestrator.config import job
 from orchestrator.config.compose import compose_config, options, sweep
+from orchestrator.config.imports import without_unused_packages
 from orchestrator.config.values import KEYS, show, to_yaml
 
 NAMES = (*COMMANDS, "submit")
@@ -19,6 +21,7 @@ Trains a Hugging Face language model on a Ray cluster.
   python -m orchestrator run.dir=FOLDER                        resumes a run
   python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
   python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts
+  python -m orchestrator doctor cluster.address=HEAD:6379      checks GPUs, links and storage
   python -m orchestrator prepare model.path=ID data.path=FILE  only tokenises
   python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint
   python -m orchestrator report run.dir=FOLDER                 writes its report.html
@@ -26,13 +29,13 @@ Trains a Hugging Face language model on a Ray cluster.
 
 
 def main(arguments: list[str]) -> int:
-    """0: done. 2: the request is wrong. 1: the run failed. 128 + N: stopped by signal N."""
+    """0: done. 2: the request is wrong. 1: a run or a check failed. 128 + N: signal N came."""
     args = _parser().parse_intermixed_args(arguments)
     named = bool(args.overrides) and args.overrides[0] in NAMES
     command, *overrides = args.overrides if named else ["train", *args.overrides]
     try:
-        if args.json and command not in ("plan", "autotune"):
-            raise UserError("--json is for plan and autotune. A run writes metrics.jsonl.")
+        if args.json and command not in ("plan", "autotune", "doctor"):
+            raise UserError("--json is for plan, autotune and doctor. A run writes metrics.jsonl.")
         if command == "submit" and not args.cfg:
             return _submit(overrides, args)
         runs = sweep(overrides) if args.multirun else [overrides]
@@ -46,7 +49,7 @@ def main(arguments: list[str]) -> int:
         for number, config in enumerate(configs):
             if len(runs) > 1 and not args.json:
                 print(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}", flush=True)
-            if status := COMMANDS[command](config, args.json):
+            if status := _run(command, config, args.json):
                 return status
     except (UserError, RunFailed) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -54,6 +57,13 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _run(command: str, config: Config, as_json: bool) -> int:
+    model, train = config.model, config.train
+    has_users_code = model.factory or model.trust_remote_code or train.loss
+    with nullcontext() if has_users_code or train.precision == "fp8" else without_unused_packages():
+        return COMMANDS[command](config, as_json)
 
 
 def _submit(overrides: list[str], args: argparse.Namespace) -> int:
@@ -95,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-c", "--cfg", choices=["job"], help="print the config, and do not train")
-    add("--json", action="store_true", help="print a plan or trials as a line of JSON")
+    add("--json", action="store_true", help="print a plan, trials or a diagnosis as JSON")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
     add("-cd", "--config-dir", metavar="DIR", help="a folder with presets of your own")
     add("-cn", "--config-name", metavar="NAME", help="a file there to use in place of config.yaml")
