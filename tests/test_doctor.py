@@ -10,11 +10,12 @@ from orchestrator import load_config
 from orchestrator.cluster.crew import Hand
 from orchestrator.cluster.diagnostic_pool import GpuWorker
 from orchestrator.commands.doctor.checkpoints import check_checkpoints
-from orchestrator.commands.doctor.diagnosis import Check
+from orchestrator.commands.doctor.diagnosis import Check, Diagnosis
 from orchestrator.commands.doctor.gpus import slow_speeds, wrong_results
 from orchestrator.commands.doctor.infiniband import read_rdma_state
 from orchestrator.commands.doctor.links import judge_adapters, judge_links, links_among
 from orchestrator.commands.doctor.outliers import find_slow
+from orchestrator.commands.doctor.view import View
 from orchestrator.engine.selftest import self_test
 from orchestrator.planner.hardware import described_nodes
 
@@ -117,6 +118,15 @@ def test_infiniband_that_nccl_does_not_use_is_named(tmp_path, monkeypatch, fault
     for problem in check.problems:
         assert "InfiniBand adapters of node 0 on host0 (mlx5_0)" in problem.message
         assert reason in problem.message
+
+
+def test_the_terminal_gets_each_problem_and_their_remedy_once(capsys):
+    problems = link_problems(lambda link: sound_speed(link) if link.is_network else 20e9)
+    View().conclude(Diagnosis({"links": Check("links", problems=problems)}, 50))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert all(f"Problem {problem.message}" in printed for problem in problems)
+    assert printed.count(f"Remedy {problems[0].remedy}") == 1
+    assert "Found 5 problems" in printed
 
 
 def test_a_checkpoint_folder_that_cannot_be_made_is_a_problem(tmp_path):

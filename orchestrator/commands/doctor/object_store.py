@@ -3,7 +3,7 @@
 from orchestrator.cluster.diagnostic_pool import Call, DiagnosticPool, reason_for
 from orchestrator.cluster.object_store_probe import Stored, get_object, put_object
 from orchestrator.commands.doctor.diagnosis import Check, location_of
-from orchestrator.config.words import in_bytes
+from orchestrator.config.words import counted, in_bytes
 from orchestrator.planner.hardware import Node
 
 OBJECT_BYTES, VIRTUAL_OBJECT_BYTES = 256 * 2**20, 16 * 2**20
@@ -45,9 +45,8 @@ def check_object_store(pool: DiagnosticPool) -> Check:
             "result": "failed" if any(p.node == node.id for p in check.problems) else "ok",
         }
         check.measurements.append(location_of(node) | row)
-    check.summary = "An object was put into the store and read back."
-    if len(first) > 1:
-        check.summary = "Each node was to put an object, and to get that of the next node."
+    sound = sum(row["result"] == "ok" for row in check.measurements)
+    check.summary = f"{sound} of {counted(len(first), 'node')} passed for a put and a get."
     return check
 
 

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 SLOWDOWN = 10
@@ -27,10 +26,6 @@ def wrong(a, b):
 
 def dead(a, b):
     os.kill(os.getpid(), signal.SIGKILL)
-
-
-def stuck(a, b):
-    time.sleep(3600)
 
 
 def _plant():

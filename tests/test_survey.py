@@ -5,13 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator import load_config
-from orchestrator.cluster.crew import Crew
-from orchestrator.cluster.inventory import Inventory
-from orchestrator.cluster.survey import Survey
+from orchestrator.cluster import survey
 from orchestrator.engine import probe
+from orchestrator.planner.hardware import Node
 from strategies.grid import Group
-from tests.support.drivers import attached
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
@@ -40,19 +37,31 @@ def test_the_message_grows_until_latency_does_not_count(bytes_per_second, larges
         assert speed == pytest.approx(bytes_per_second, rel=0.03) and size == largest
 
 
-def test_the_network_is_measured_although_the_first_node_came_alone(cluster):
-    cluster.add_node(1)
-    cluster.add_node(1)
-    with attached(cluster), Crew() as crew:
-        first, second = Inventory(load_config(["cluster.device=cpu"]), (), list).take().nodes
-        assert crew.staff([first, second]) is None
-        survey = Survey(crew)
-        (alone,) = survey.measured([first])
-        assert "tensor" in alone.measured and "network" not in alone.measured
-        # The run holds the first node when the second arrives, so no two nodes are ever free.
-        busy = [replace(first, gpus=0), second]
-        assert "network" not in survey.measured(busy)[1].measured
-        assert not survey.measure_network(crew, [first])
-        assert survey.measure_network(crew, [first, second])
-        assert all("network" in node.measured for node in survey.measured(busy))
-        assert not survey.measure_network(crew, [first, second])
+def test_the_network_is_measured_although_the_first_node_came_alone(monkeypatch):
+    probes = []
+
+    def measure(crew, nodes):
+        probes.append((crew, [node.id for node in nodes]))
+        return {"tensor": 1e12} | ({"network": 1e9} if len(nodes) > 1 else {})
+
+    monkeypatch.setattr(survey, "_measure", measure)
+    first, second, third = (Node(name, name, 1) for name in "abc")
+    busy = replace(first, gpus=0)
+
+    def after_the_second_node_came():
+        found = survey.Survey()
+        assert found.measured([first])[0].measured == ("tensor",)
+        assert found.measured([busy, second])[1].measured == ("tensor",)
+        return found
+
+    nodes = after_the_second_node_came().measured([busy, second, third])
+    assert all("network" in node.measured for node in nodes)
+    assert [ids for _, ids in probes] == [["a"], ["b", "c"]]
+
+    # A run that takes each node as it arrives never leaves two free, so its own workers measure.
+    found, crew = after_the_second_node_came(), object()
+    assert not found.measure_network(crew, [first])
+    assert found.measure_network(crew, [first, second])
+    assert all("network" in node.measured for node in found.measured([busy, second]))
+    assert not found.measure_network(crew, [first, second])
+    assert probes[3:] == [(crew, ["a", "b"])]
