@@ -113,10 +113,10 @@ class Journal:
             self.step = self.furthest = metrics["step"]
 
     def _log(self, metrics: dict[str, Any]) -> None:
-        assert self._plan
-        mfu = self._plan.estimate.mfu_of_step(metrics)
+        plan = self._plan
+        mfu = plan.estimate.mfu_of_step(metrics) if plan else 0.0
         metrics = {name: value for name, value in metrics.items() if name != "attended_pairs"}
-        if not self._plan.nodes[0].virtual:  # The peak of a virtual GPU is only a rough figure.
+        if plan and not plan.nodes[0].virtual:  # The peak of a virtual GPU is only a rough figure.
             metrics["mfu"] = mfu
         self._folder.metrics(metrics)
         if self._audience:

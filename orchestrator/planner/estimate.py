@@ -61,10 +61,6 @@ class Estimate:
         return self._footprint.host.item()
 
     @property
-    def snapshots(self) -> float:
-        return self._footprint.snapshots.item()
-
-    @property
     def disk(self) -> float:
         return self._footprint.disk.item()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.planner.kept import Kept
-from orchestrator.planner.layouts import Array, Layouts, ceil_div
+from orchestrator.planner.layouts import Array, Layouts
 from orchestrator.planner.placement import Floor
 from orchestrator.planner.shape import ModelShape
 
@@ -58,13 +58,6 @@ class Footprint:
         floor = self._floor
         elsewhere = np.maximum(self.host / floor.host_memory, self.disk / self.c.work.disk)
         return np.maximum(self.peak / floor.gpu_memory, elsewhere)
-
-    @property
-    def snapshots(self) -> Array:
-        """Of a node: its part of the state and a neighbour's, each with the next on its way."""
-        c = self.c
-        nodes = ceil_div(c.gpus, c.unit)
-        return 2 * np.minimum(nodes, 2) * self.model.trained * (MASTER + MOMENTS) / nodes
 
     @cached_property
     def host(self) -> Array:
