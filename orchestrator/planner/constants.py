@@ -57,3 +57,9 @@ COMPILED = {
 from the profiles of a prototype on one H100, and `python -m benchmarks.gpu` checks them."""
 CUDNN_FLOPS_PER_BYTE = 160.0
 """This is `attention_flops_per_byte` for whole rows in that profile."""
+ROUTING_PASSES = 64
+"""Routing reads or writes a token's width so often for each expert that the token goes to. This
+accounts for the time that an uncompiled mixture of experts took on one H100. Compiling is assumed
+to halve it."""
+ADAPTER_PASSES = 4
+"""An adapter reads or writes its projection's input and output so often, in both passes."""

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.planner.constants import COMPILED, CUDNN_FLOPS_PER_BYTE, FITTED, Constants
+from orchestrator.planner.constants import (
+    ADAPTER_PASSES,
+    COMPILED,
+    CUDNN_FLOPS_PER_BYTE,
+    FITTED,
+    ROUTING_PASSES,
+    Constants,
+)
 from orchestrator.planner.layouts import Array, Layouts
 from orchestrator.planner.links import Links
 from orchestrator.planner.placement import Floor
@@ -184,6 +191,11 @@ class Speed:
         # block's whole input and output, which no TP degree makes smaller.
         numbers = self._constant("width_passes") * model.width / c.tp_slices
         numbers = numbers + 6 * model.columns / c.tp
+        numbers = numbers + ROUTING_PASSES * model.top_k * model.width / np.where(
+            c.is_compiled, 2, 1
+        )
+        if model.adapters:  # This is about the sum of all projections' inputs and outputs.
+            numbers = numbers + ADAPTER_PASSES * (1.5 * model.columns / c.tp + 8 * model.width)
         pointwise = self.tokens * (numbers + 12 * model.width) * self.number / self.speeds.memory
         weights = c.layer_held * self._weight_bytes / self.speeds.memory
         return (
