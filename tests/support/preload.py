@@ -7,15 +7,18 @@ import sys
 for name in os.environ.get("BLOCKED_IMPORTS", "").split():
     sys.modules[name] = None
 
-import torch._refs  # noqa: E402
-import torch.utils.serialization  # noqa: E402, F401
-from transformers import AutoConfig  # noqa: E402
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
+from orchestrator.config.imports import without_unused_packages  # noqa: E402
 
-from strategies.skeleton import skeleton  # noqa: E402
-from tests.support.runs import FAMILIES  # noqa: E402
+with without_unused_packages():
+    import torch._refs
+    import torch.utils.serialization  # noqa: F401
+    from transformers import AutoConfig
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-get_checkpoint_conversion_mapping("llama")  # builds a table
-for family in FAMILIES:
-    skeleton(AutoConfig.for_model(family, num_hidden_layers=1))
+    from strategies.skeleton import skeleton
+    from tests.support.runs import FAMILIES
+
+    get_checkpoint_conversion_mapping("llama")  # builds a table
+    for family in FAMILIES:
+        skeleton(AutoConfig.for_model(family, num_hidden_layers=1))
 gc.freeze()
