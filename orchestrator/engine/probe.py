@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.engine.job import Job
-from orchestrator.engine.trainer import Requests, Trainer
 from strategies.grid import Grid
 
 MIB = 2**20
@@ -121,6 +120,9 @@ def measure_node(grid: Grid) -> dict[str, float]:
 
 def time_steps(grid: Grid, job: Job, steps: int) -> tuple[float, float]:
     """The median seconds of a step and the peak GiB, after a step to warm up. Nothing is saved."""
+    # The driver imports this module for `doctor`, and need not wait for `transformers` then.
+    from orchestrator.engine.trainer import Requests, Trainer
+
     trainer = Trainer(replace(job, held_out=None), grid)
     trainer.restore(None)
     lines = [trainer.step(Requests())[0] for _ in range(1 + steps)][1:]
