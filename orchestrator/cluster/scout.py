@@ -28,7 +28,7 @@ class Scout:
         self._draining: set[str] = set()
         self._asked_at = -SECONDS
         self._pings: dict[str, Any] = {}
-        self._done = threading.Event()
+        self._done, self._refreshing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._look, daemon=True)
 
     def __enter__(self) -> Self:
@@ -59,7 +59,11 @@ class Scout:
         done = {node: self._pings.pop(node) for node in finished(self._pings)}
         return list(results_by(done, 0))
 
+    def refresh(self) -> None:
+        """Takes the inventory now. A run that goes well can do with the last one if that fails."""
+        with self._refreshing, suppress(Exception):
+            self.stock = self._inventory.look(self._held())
+
     def _look(self) -> None:
         while not self._done.wait(SECONDS):
-            with suppress(Exception):  # a run that goes well can do with the last one
-                self.stock = self._inventory.look(self._held())
+            self.refresh()

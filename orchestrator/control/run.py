@@ -139,7 +139,7 @@ def _train(
         with crew.files.copying_to(folder, crew.count), Scout(inventory, crew.held) as scout:
             supervisor = Supervisor(job, work, crew, scout, journal, stop)
             try:
-                supervisor.run()
+                supervisor.run(survey)
             finally:
                 ask_autoscaler(0)
                 journal.errands.add(partial(job.shelf.discard_drafts, supervisor.attempt))

@@ -13,6 +13,7 @@ from orchestrator.cluster import rescue
 from orchestrator.cluster.crew import Crew, Hand
 from orchestrator.cluster.orders import Failure, Orders
 from orchestrator.cluster.scout import Scout
+from orchestrator.cluster.survey import Survey
 from orchestrator.cluster.team import Team
 from orchestrator.control import policy
 from orchestrator.control.history import GPU_FAULTS, LEFT_OUT_SECONDS, STRIKES, History
@@ -60,11 +61,14 @@ class Supervisor:
         self._is_training = self._has_stepped = self._is_ready = self._is_from_memory = False
         self.attempt, self._step_seconds, self._rescued_at = "", 0.0, 0.0
 
-    def run(self) -> None:
+    def run(self, survey: Survey | None = None) -> None:
         """Returns when the last step is saved, or when the run has stopped as it was asked to."""
         journal = self._journal
         try:
             while plan := self._staffing.next_plan(self._stop, journal.display, self._save):
+                if survey and survey.measure_network(self._crew, plan.nodes):
+                    self._scout.refresh()
+                    continue  # the measured network may favour another layout
                 team = self._start(plan)
                 self._train(team, plan)
                 failure = self._end(team, plan)
