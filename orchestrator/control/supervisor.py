@@ -314,7 +314,7 @@ class Supervisor:
 
 def _as_a_bug(failure: Failure, why: str) -> str:
     return (
-        f"{failure.detail} {why} Check the model, the loss and the token ids. The worker's file in "
-        "logs/ has the kernel's own message, and CUDA_LAUNCH_BLOCKING=1 makes this traceback "
-        f"exact.\n{failure.program_trace}"
+        f"{failure.detail} {why} Check the model, the loss and the token ids, and try "
+        "train.kernels=reference. The worker's file in logs/ has the kernel's own message, and "
+        f"CUDA_LAUNCH_BLOCKING=1 makes this traceback exact.\n{failure.program_trace}"
     )
