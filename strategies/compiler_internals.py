@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,16 @@ def configure() -> None:
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # A backward graph that cannot be compiled then fails in the forward pass, which can fall back.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+def eager_where_it_fails(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph that cannot be compiled then runs uncompiled, and torch logs the reason."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(suppress_errors=True):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 _compiling_until = -math.inf

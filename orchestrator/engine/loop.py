@@ -53,6 +53,7 @@ class Loop:
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
         self._reported_drops: set[str] = set()
+        self._report_dropped_kernels()  # Without them, the first step may run out of memory.
         self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
         self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
         with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
@@ -73,10 +74,7 @@ class Loop:
         """Makes one step and reports it. Returns what any rank has asked for."""
         metrics, asked = self.trainer.step(self._requests(saver), self._stop_the_clock)
         self._stop_the_clock()
-        dropped = self.trainer.fallback.dropped
-        if new := {path: why for path, why in dropped.items() if path not in self._reported_drops}:
-            self._reported_drops |= new.keys()
-            self._tell(KernelsDropped(new))
+        self._report_dropped_kernels()
         self._tell(Stepped(metrics))
         for report in stragglers.after_step(self.trainer.paces):
             self._tell(report)
@@ -84,6 +82,12 @@ class Loop:
         if self.snapshots:
             self.snapshots.recent.append(metrics)
         return asked
+
+    def _report_dropped_kernels(self) -> None:
+        dropped = self.trainer.fallback.dropped
+        if new := {path: why for path, why in dropped.items() if path not in self._reported_drops}:
+            self._reported_drops |= new.keys()
+            self._tell(KernelsDropped(new))
 
     @contextmanager
     def _profiling(self, step: int) -> Iterator[None]:

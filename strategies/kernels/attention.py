@@ -24,6 +24,7 @@ from strategies.batch import Documents
 from strategies.errors import UserError
 from strategies.kernels.cpu_attention import cpu_varlen_attention
 from strategies.kernels.options import AttentionKernel, KernelOptions
+from strategies.verify.failures import FAILURES, describe
 
 IMPLEMENTATION = "by_document"
 MAX_FLASH_WIDTH = 256
@@ -198,9 +199,22 @@ def flex_by_document(
     return output.transpose(1, 2).contiguous()
 
 
-def _compiled_flex(*arguments: Any) -> Tensor:
+_FLEX_FAILS_FOR: set[tuple[Any, ...]] = set()
+"""The calls that did not compile. The others keep flex, as a recompute must repeat its kernel."""
+
+
+def _compiled_flex(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scores: Scores
+) -> Tensor:
     compiler_internals.configure()  # Each shape is a graph, and torch would allow only eight.
-    return _compile_flex()(*arguments)
+    call = query.shape, key.shape, scores.window
+    if call not in _FLEX_FAILS_FOR:
+        try:
+            return _compile_flex()(query, key, value, positions, scores)
+        except compiler_internals.COMPILE_ERRORS as error:
+            FAILURES["flex attention"] = describe(error)
+            _FLEX_FAILS_FOR.add(call)
+    return reference_attention(query, key, value, dense_mask(positions, scores.window), scores)
 
 
 @cache

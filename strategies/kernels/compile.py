@@ -5,12 +5,14 @@ later plans of the same process.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from strategies import compiler_internals, hooks
+from strategies.layout import Layout
 from strategies.recompute import checkpointed
 from strategies.stage import Stage
 from strategies.verify.failures import FAILURES, describe
@@ -35,8 +37,7 @@ def _compiled_forward(stage: Stage, layer: nn.Module) -> Callable[..., Any]:
     dynamic = False if kernels.packed and kernels.fused_attention else None
     eager = checkpointed(layer.forward, layout)
     one_graph = torch.compile(eager, fullgraph=True, dynamic=dynamic)
-    # A graph break inside `checkpoint` would leave the whole layer uncompiled.
-    with_breaks = checkpointed(torch.compile(layer.forward, dynamic=dynamic), layout)
+    with_breaks = _in_several_graphs(layer.forward, layout, dynamic)
     kind = tuple(map(type, layer.modules())), layout, kernels
     # EP reads its token counts on the host, zero-bubble keeps tensors for later, and TP reseeds.
     reseeds = layout.tp > 1 and kernels.has_dropout
@@ -59,3 +60,17 @@ def _compiled_forward(stage: Stage, layer: nn.Module) -> Callable[..., Any]:
         return eager(*args, **kwargs)
 
     return forward
+
+
+def _in_several_graphs(
+    forward: Callable[..., Any], layout: Layout, dynamic: bool | None
+) -> Callable[..., Any]:
+    compiled = torch.compile(forward, dynamic=dynamic)
+    if max(layout.tp, layout.cp, layout.ep) > 1:
+        # A rank that began the layer again would repeat collectives that the others have done.
+        compiled = compiler_internals.eager_where_it_fails(compiled)
+    if layout.recompute == "selective":
+        # Inductor reuses its buffers, and would overwrite the results that `checkpoint` keeps.
+        layout = replace(layout, recompute="full")
+    # `checkpoint` goes outside, as a graph break inside it would leave the whole layer uncompiled.
+    return checkpointed(compiled, layout)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.compiler_internals import mark_dynamic
+from strategies.compiler_internals import COMPILE_ERRORS, mark_dynamic
 from strategies.grid import Group
 from strategies.kernels.options import LOGITS_PER_CHUNK, MAX_CHUNKS, LogitTransform
+from strategies.verify.failures import FAILURES, describe
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,14 @@ def _compiled(function: Any) -> Any:
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
     def call(*arguments: Any) -> Any:
-        # Detached views hide from torch.compile which tensors are slices of larger ones.
-        *tensors, transform = arguments
-        return compiled(*(mark_dynamic(tensor.detach()) for tensor in tensors), transform)
+        if "compiled layers" not in FAILURES:
+            *tensors, transform = arguments
+            try:
+                # Detached views hide from torch.compile which tensors are slices of larger ones.
+                return compiled(*(mark_dynamic(tensor.detach()) for tensor in tensors), transform)
+            except COMPILE_ERRORS as error:
+                FAILURES["compiled layers"] = describe(error)
+        return function(*arguments)
 
     return call
 

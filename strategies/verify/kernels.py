@@ -74,8 +74,6 @@ def _why_not(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | 
         checks[path](device, dtype)
     except _Differs as error:
         return str(error)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise  # The GPU is at fault, and a fallback would not help.
     except Exception as error:
         return describe(error)
     return None

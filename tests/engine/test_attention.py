@@ -73,6 +73,16 @@ def test_the_call_of_flex_attention(monkeypatch, settings):
     )
 
 
+def test_flex_attention_that_does_not_compile_falls_back_to_a_dense_mask(monkeypatch):
+    """torch cannot compile it for a CPU with a backward pass."""
+    monkeypatch.setattr(attention, "FAILURES", failures := {})
+    inputs = _inputs(**SETTINGS[3])
+    scores, expected = _expected(inputs, SETTINGS[3])
+    found = attention._compiled_flex(*inputs[:3], POSITIONS, scores)
+    torch.testing.assert_close(found, expected)
+    assert failures["flex attention"].startswith("it raised")
+
+
 def test_the_call_of_varlen_attn_passes_the_longest_document_and_no_repeated_heads():
     calls = []
 

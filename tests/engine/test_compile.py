@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from orchestrator.engine.rendezvous import Meeting
 from orchestrator.engine.trainer import Requests, Trainer
@@ -22,8 +23,11 @@ PACKED = {"data.pack": True, "train.global_batch": 7}
 COMPILED = {"train.compile": True}
 
 
-def _count_graphs(fails=False):
-    """Returns the list that gets the name of each layer graph's attention operator."""
+def _count_graphs(fails_at=None):
+    """Returns a list that gets, for each graph of a layer, whether it has the attention.
+
+    A graph whose code has the text `fails_at` does not compile.
+    """
     graphs = []
     backend = aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(graph),
@@ -32,9 +36,10 @@ def _count_graphs(fails=False):
 
     def count(graph, inputs):
         code = "".join(module.code for module in graph.modules())
+        if fails_at and fails_at in code:
+            counters["test"]["failed_graphs"] += 1
+            raise RuntimeError("no compiler")
         if "linear" in code or "addmm" in code:  # The graphs of the loss have no projection.
-            if fails:
-                raise RuntimeError("no compiler")
             graphs.append("attention" in code or "varlen_attn" in code)
         return backend(graph, inputs)
 
@@ -42,8 +47,8 @@ def _count_graphs(fails=False):
     return graphs
 
 
-def _train(grid, job, steps=3, fails_on=None):
-    graphs = _count_graphs(fails=grid.rank == fails_on)
+def _train(grid, job, steps=3, rank_1_fails_at=None):
+    graphs = _count_graphs(rank_1_fails_at if grid.rank == 1 else None)
     trainer, metrics, counts = Trainer(job, grid), [], []
     trainer.restore(None)
     for _ in range(steps):
@@ -141,11 +146,38 @@ def test_a_new_plan_with_the_same_sizes_compiles_nothing(tmp_path, llama, refere
     assert graphs == [True]
 
 
-def test_a_compiler_that_fails_on_one_rank_is_dropped_by_all(tmp_path, llama, reference):
+def _fail_in_the_loss_after_its_check(grid, job):
+    _count_graphs()
+    trainer = Trainer(job, grid)
+    trainer.restore(None)
+    assert not trainer.fallback.dropped
+    _count_graphs("logsumexp" if grid.rank == 1 else None)
+    return [trainer.step(Requests())[0] for _ in range(3)], None, None, trainer.fallback.dropped
+
+
+def _fail_in_a_layer(grid, job):
+    return _train(grid, job, rank_1_fails_at="linear")
+
+
+@pytest.mark.parametrize("train", [_fail_in_a_layer, _fail_in_the_loss_after_its_check])
+def test_a_compiler_that_fails_on_one_rank_is_dropped_by_all(tmp_path, llama, reference, train):
     run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
-    for metrics, _, _, dropped in on_ranks(layout(dp=2, micro_batch=4), _train, run.job, 3, 1):
+    for metrics, _, _, dropped in on_ranks(layout(dp=2, micro_batch=4), train, run.job):
         assert_same_curve(metrics, reference[0])
         assert dropped == {"compiled layers": "on rank 1 it raised RuntimeError: no compiler"}
+
+
+def _fail_in_the_experts(grid, job):
+    return _train(grid, job, rank_1_fails_at="grouped_mm")[0], counters["test"]["failed_graphs"]
+
+
+def test_a_graph_that_fails_after_an_all_to_all_does_not_repeat_it(tmp_path):
+    model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
+    run = Run.create(tmp_path, model, random_rows(), COMPILED)
+    how = layout(2, dp=2, ep=2, micro_batch=6)
+    metrics, failed_graphs = on_ranks(how, _fail_in_the_experts, run.job)[1]
+    assert_same_curve(metrics, single_process(model, random_rows())[0])
+    assert failed_graphs
 
 
 def _with_inductor(grid, job):
@@ -162,3 +194,24 @@ def test_inductor_gives_the_curve_under_tp(tmp_path, llama, reference):
     assert_same_curve(metrics, reference[0])
     assert not dropped and not breaks
     assert inductor.get("fxgraph_cache_miss", 0) + inductor.get("fxgraph_cache_hit", 0) >= 4
+
+
+def _with_a_graph_break(grid, job):
+    forward = LlamaMLP.forward
+
+    def after_a_break(self, hidden):
+        torch._dynamo.graph_break()
+        return forward(self, hidden)
+
+    LlamaMLP.forward = after_a_break
+    return _with_inductor(grid, job)
+
+
+def test_inductor_gives_the_curve_with_a_graph_break_and_selective_recompute(
+    tmp_path, llama, reference
+):
+    run = Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED)
+    how = layout(recompute="selective", micro_batch=7)
+    ((metrics, dropped, _, breaks),) = on_ranks(how, _with_a_graph_break, run.job, timeout=600)
+    assert_same_curve(metrics, reference[0])
+    assert breaks and not dropped
