@@ -60,7 +60,9 @@ class Kept:
         """What a layer keeps without recompute."""
         c, kept, seq_len = self.c, self._each, self.c.work.seq_len
         each = kept.between / c.tp_slices + kept.entering + c.kv_copied * self.number
-        each = each + (kept.inside + kept.scores * seq_len) / c.tp
+        # Under CP, attention's output is kept both before and after its all-to-all.
+        exchanged = self.model.attention_width * self.number * (c.cp > 1)
+        each = each + (kept.inside + exchanged + kept.scores * seq_len) / c.tp
         return self.own_tokens * each + self._mask * (c.cp == 1)
 
     @cached_property

@@ -104,13 +104,20 @@ def test_adapters_and_fp8_stay_inside_the_graph(tmp_path, settings):
     assert (graphs, dropped) == ([True], {})
 
 
-def test_experts_over_ranks_are_compiled_around_their_all_to_all(tmp_path):
+def _fail_after_the_experts(grid, job):
+    """Only the graph that follows the experts takes the residual as an input."""
+    return *_train(grid, job, rank_1_fails_at="l_residual_"), counters["test"]["failed_graphs"]
+
+
+def test_layers_are_compiled_around_the_all_to_all_and_a_failure_does_not_repeat_it(tmp_path):
     model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
     run = Run.create(tmp_path, model, random_rows(), COMPILED)
-    how = layout(2, dp=2, ep=2, micro_batch=6)
-    metrics, graphs, counts, dropped = on_ranks(how, _train, run.job)[0]
-    assert_same_curve(metrics, single_process(model, random_rows())[0])
-    assert any(graphs) and not dropped and counts[0] == counts[-1]
+    ranks = on_ranks(layout(2, dp=2, ep=2, micro_batch=6), _fail_after_the_experts, run.job)
+    expected = single_process(model, random_rows())[0]
+    for rank, (metrics, graphs, counts, dropped, failed_graphs) in enumerate(ranks):
+        assert_same_curve(metrics, expected)
+        assert any(graphs) and not dropped and counts[0] == counts[-1]
+        assert bool(failed_graphs) == (rank == 1)
 
 
 @pytest.mark.parametrize("pack", [True, False])
@@ -165,19 +172,6 @@ def test_a_compiler_that_fails_on_one_rank_is_dropped_by_all(tmp_path, llama, re
     for metrics, _, _, dropped in on_ranks(layout(dp=2, micro_batch=4), train, run.job):
         assert_same_curve(metrics, reference[0])
         assert dropped == {"compiled layers": "on rank 1 it raised RuntimeError: no compiler"}
-
-
-def _fail_in_the_experts(grid, job):
-    return _train(grid, job, rank_1_fails_at="grouped_mm")[0], counters["test"]["failed_graphs"]
-
-
-def test_a_graph_that_fails_after_an_all_to_all_does_not_repeat_it(tmp_path):
-    model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
-    run = Run.create(tmp_path, model, random_rows(), COMPILED)
-    how = layout(2, dp=2, ep=2, micro_batch=6)
-    metrics, failed_graphs = on_ranks(how, _fail_in_the_experts, run.job)[1]
-    assert_same_curve(metrics, single_process(model, random_rows())[0])
-    assert failed_graphs
 
 
 def _with_inductor(grid, job):
