@@ -39,7 +39,9 @@ def _count_graphs(fails_at=None):
         if fails_at and fails_at in code:
             counters["test"]["failed_graphs"] += 1
             raise RuntimeError("no compiler")
-        if "linear" in code or "addmm" in code:  # The graphs of the loss have no projection.
+        if not torch.is_grad_enabled():  # The loss's graphs have no backward pass to trace.
+            return graph.forward
+        if "linear" in code or "addmm" in code:
             graphs.append("attention" in code or "varlen_attn" in code)
         return backend(graph, inputs)
 
@@ -175,6 +177,8 @@ def test_a_compiler_that_fails_on_one_rank_is_dropped_by_all(tmp_path, llama, re
 
 
 def _with_inductor(grid, job):
+    # Code without vector instructions builds in a fraction of the time.
+    torch._inductor.config.cpp.vec_isa_ok = False
     trainer = Trainer(job, grid)
     trainer.restore(None)
     metrics = [trainer.step(Requests())[0] for _ in range(3)]

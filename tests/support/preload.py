@@ -10,6 +10,7 @@ for name in os.environ.get("BLOCKED_IMPORTS", "").split():
 from orchestrator.config.imports import without_unused_packages  # noqa: E402
 
 with without_unused_packages():
+    import torch._inductor.compile_fx
     import torch._refs
     import torch.utils.serialization  # noqa: F401
     from transformers import AutoConfig
