@@ -1,13 +1,15 @@
 """Talks to a model that a run has tuned: python examples/chat.py runs/chat/model QUESTION"""
 
+import logging
 import sys
 
-from transformers import logging, pipeline
+import transformers
 
 
 def main(folder: str, question: str) -> None:
-    logging.disable_progress_bar()
-    reply = pipeline("text-generation", folder)(
+    logging.disable(logging.WARNING)  # torchao warns as `transformers` imports it.
+    transformers.logging.disable_progress_bar()
+    reply = transformers.pipeline("text-generation", folder)(
         [{"role": "user", "content": question}], do_sample=False
     )
     print(reply[0]["generated_text"][-1]["content"])

@@ -73,6 +73,15 @@ def test_layers_are_compiled_on_real_gpus_where_that_pays(run, tmp_path, nodes, 
     assert events(tmp_path, "plan")[0]["kernels"] == kernels | {"compiled": compiled}
 
 
+def test_the_time_left_leaves_out_the_step_that_compiles(capsys, monkeypatch):
+    monkeypatch.setattr("orchestrator.record.display.SECONDS_BETWEEN_LINES", 0)
+    display = Display()
+    for step, seconds in [(1, 90), (2, 2)]:
+        display.step({"step": step, "step_seconds": seconds, "loss": 1, "tokens_per_second": 1}, 12)
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.endswith("tokens/s") and second.endswith("0:00:20 left")
+
+
 def test_a_dropped_path_is_reported_and_leaves_the_plan(run, tmp_path):
     journal = _journal(run, tmp_path, real("h100", 1, 1))
     journal.kernels_dropped({"varlen attention": "on rank 0 it raised RuntimeError: no kernel"})

@@ -66,7 +66,10 @@ class Journal:
         title = f"{layout}, on {gpus}, in {precision}, micro-batch {layout.micro_batch}"
         stages = [numbered("layer", layout.layers_on(rank)) for rank in range(layout.pp)]
         self.display.plan(title, reason, stages, workers)
-        self.display.say(describe_kernels(plan.estimate.kernels), "Kernels")
+        kernels = describe_kernels(plan.estimate.kernels)
+        if plan.estimate.kernels["compiled"]:
+            kernels += "\nA new worker compiles in its first step, which can take minutes."
+        self.display.say(kernels, "Kernels")
 
     def kernels_dropped(self, reasons: Mapping[FastPath, str]) -> None:
         """Also corrects `plan.json`, so that it says which kernels run."""

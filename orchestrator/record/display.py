@@ -99,11 +99,10 @@ class Display:
     def step(self, metrics: dict[str, Any], steps: int) -> None:
         step = metrics["step"]
         self._recent.append(metrics["step_seconds"])
-        left = timedelta(seconds=round(median(self._recent) * (steps - step)))
         count = f"step {step:>{len(str(steps))}}/{steps}"
-        figures = (
-            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
-        )
+        figures = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        if later := list(self._recent)[1:]:  # A plan's first step may take minutes to compile.
+            figures += f"  {timedelta(seconds=round(median(later) * (steps - step)))} left"
         if "eval_loss" in metrics:
             self.say(f"{count}  held-out loss {metrics['eval_loss']:.4f}")
         if metrics.get("skipped"):
