@@ -53,7 +53,8 @@ class Loop:
         trainer.wait_for_all()
         self._tell(Ready(trainer.progress.step))
         self._reported_drops: set[str] = set()
-        self._report_dropped_kernels()  # Without them, the first step may run out of memory.
+        # The driver must know now, as a fallback may run out of memory in the first step.
+        self._report_dropped_kernels()
         self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
         self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
         with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:

@@ -200,7 +200,10 @@ def flex_by_document(
 
 
 _FLEX_FAILS_FOR: set[tuple[Any, ...]] = set()
-"""The calls that did not compile. The others keep flex, as a recompute must repeat its kernel."""
+"""The shapes and windows for which flex attention did not compile.
+
+Other calls go on using it, because a recompute must run the same kernel as its forward pass.
+"""
 
 
 def _compiled_flex(
