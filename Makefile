@@ -3,8 +3,9 @@ BIN := .venv/bin
 ARGS ?= +strategy=dp_pp_tp_zero1
 # Modules are compiled when they are first imported, once for all the processes that follow.
 unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 5
 
-.PHONY: setup run test lint bench gpu
+.PHONY: setup run test unit ranks cluster lint bench gpu
 
 setup: .venv/.installed
 
@@ -17,7 +18,17 @@ run: setup
 	$(BIN)/python -m orchestrator $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 5
+	$(PYTEST) $(TEST_ARGS)
+
+# These are the three tiers of `make test`. The unit tier fails if it imports torch or Ray.
+unit: setup
+	BLOCKED_IMPORTS='torch transformers ray' $(PYTEST) tests/unit $(TEST_ARGS)
+
+ranks: setup
+	$(PYTEST) tests/engine tests/driver $(TEST_ARGS)
+
+cluster: setup
+	$(PYTEST) tests/cluster $(TEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -33,6 +44,7 @@ bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.chat
+	$(BIN)/python -m benchmarks.samples
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.driver
 	$(BIN)/python -m benchmarks.memory

@@ -1,8 +1,8 @@
-"""A chat fine-tune beside the Trainer of `transformers`: `python -m benchmarks.chat`.
+"""Times a chat fine-tune beside the `transformers` Trainer: `python -m benchmarks.chat`.
 
-Each contender has a process of its own, and they take turns, a step each. A step has about 8
-conversations. Their lengths are drawn as in chat data, and their words from Python's documentation.
-Memory is the most that the process held: on the GPU, or else resident.
+Each contender runs in its own process, and they take turns, one step each. A step has about 8
+conversations. Their lengths are drawn as in chat data, and their words come from Python's
+documentation. Memory is the process's peak: on the GPU if there is one, or else resident memory.
 """
 
 import argparse
@@ -23,16 +23,17 @@ import torch
 import transformers
 
 from benchmarks.harness import print_table
-from orchestrator.data.sequences import Row, Sequences
-from orchestrator.engine.job import Job
-from orchestrator.engine.rendezvous import Meeting
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.data.sequences import PackedDataset, Row
+from orchestrator.engine.rendezvous import ProcessGroupManager
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.spec import TrainSpec
 from tests.support.runs import Run, layout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERSATIONS, IN_A_STEP, SEQ_LEN = 400, 8, 512
 Stepped = Callable[[int], None]
-"""Is told a step's target tokens, and returns when the next may begin."""
+"""Takes the number of target tokens in a finished step, and returns when the next step may begin.
+"""
 
 
 def conversations() -> list[dict[str, Any]]:
@@ -45,17 +46,19 @@ def conversations() -> list[dict[str, Any]]:
     return [{"messages": [turn("user", 15), turn("assistant", 40)]} for _ in range(CONVERSATIONS)]
 
 
-def ours(job: Job, stepped: Stepped) -> None:
+def ours(spec: TrainSpec, stepped: Stepped) -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    how = layout(job.model.num_hidden_layers, micro_batch=job.config.train.global_batch)
-    trainer = Trainer(job, Meeting().join(how, 0, device, f"{job.config.run.dir}/ranks"))
+    how = layout(spec.model.num_hidden_layers, micro_batch=spec.config.train.global_batch)
+    trainer = Trainer(
+        spec, ProcessGroupManager().init(how, 0, device, f"{spec.config.run.dir}/ranks")
+    )
     trainer.restore(None)
     while True:
-        stepped(trainer.step(Requests())[0]["target_tokens"])
+        stepped(trainer.step(ControlFlags())[0]["target_tokens"])
 
 
-def theirs(job: Job, stepped: Stepped, *, padding_free: bool) -> None:
-    """From the same tokens and labels, each conversation a row."""
+def theirs(spec: TrainSpec, stepped: Stepped, *, padding_free: bool) -> None:
+    """Trains with the Trainer on the same tokens and labels, with one conversation in each row."""
 
     def example(row: Row) -> dict[str, list[int]]:
         return {"input_ids": row.ids.tolist(), "labels": [-100, *row.labels[:-1].tolist()]}
@@ -71,10 +74,10 @@ def theirs(job: Job, stepped: Stepped, *, padding_free: bool) -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model.config.use_cache = False  # or padding-free rows would attend to each other
+    model.config.use_cache = False  # With a cache, padding-free rows would attend to each other.
     padding = transformers.DataCollatorForSeq2Seq(tokenizer)
     settings = transformers.TrainingArguments(
-        job.config.run.dir,
+        spec.config.run.dir,
         per_device_train_batch_size=IN_A_STEP,
         bf16=torch.cuda.is_available(),
         disable_tqdm=True,
@@ -84,13 +87,13 @@ def theirs(job: Job, stepped: Stepped, *, padding_free: bool) -> None:
         model,
         settings,
         transformers.DataCollatorWithFlattening() if padding_free else padding,
-        [example(row) for (row,) in Sequences(job.tokens).in_order(1)],
+        [example(row) for (row,) in PackedDataset(spec.tokens).in_order(1)],
         callbacks=[Turns()],
     )
     trainer.train()
 
 
-def _contend(work: Callable[..., None], job: Job, line: Connection) -> None:
+def _contend(work: Callable[..., None], spec: TrainSpec, line: Connection) -> None:
     def stepped(targets: int) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if torch.cuda.is_available():
@@ -100,15 +103,15 @@ def _contend(work: Callable[..., None], job: Job, line: Connection) -> None:
         line.recv()
 
     transformers.logging.disable_progress_bar()
-    work(job, stepped)
+    work(spec, stepped)
 
 
-def race(contenders: dict[str, tuple[Any, Job]], rounds: int) -> dict[str, list[Any]]:
-    """Of each step but the first: target tokens, seconds and the peak so far."""
+def race(contenders: dict[str, tuple[Any, TrainSpec]], rounds: int) -> dict[str, list[Any]]:
+    """Returns the target tokens, the seconds and the peak memory of each step after the first."""
     context, lines, found = multiprocessing.get_context("spawn"), {}, {}
-    for name, (work, job) in contenders.items():
+    for name, (work, spec) in contenders.items():
         lines[name], end = context.Pipe()
-        context.Process(target=_contend, args=(work, job, end), daemon=True).start()
+        context.Process(target=_contend, args=(work, spec, end), daemon=True).start()
         end.close()
         found[name] = [lines[name].recv()][1:]
     for _ in range(rounds):
@@ -128,10 +131,10 @@ def main() -> None:
     settings: dict[str, Any] = {"data.seq_len": SEQ_LEN, "train.steps": 1000, "optim.lr": 5e-5}
     settings |= {"train.precision": "bf16" if torch.cuda.is_available() else "fp32"}
     with tempfile.TemporaryDirectory() as folder:
-        apart = Run.create(Path(folder, "apart"), MODEL, conversations(), settings).job
-        rows = round(Sequences(apart.tokens).tokens / CONVERSATIONS * IN_A_STEP / SEQ_LEN)
+        apart = Run.create(Path(folder, "apart"), MODEL, conversations(), settings).spec
+        rows = round(PackedDataset(apart.tokens).tokens / CONVERSATIONS * IN_A_STEP / SEQ_LEN)
         settings |= {"data.pack": True, "train.global_batch": rows}
-        packed = Run.create(Path(folder, "packed"), MODEL, conversations(), settings).job
+        packed = Run.create(Path(folder, "packed"), MODEL, conversations(), settings).spec
         contenders = {
             "Ours": (ours, packed),
             "Trainer": (partial(theirs, padding_free=False), apart),
@@ -148,7 +151,7 @@ def main() -> None:
         return [name, spread, f"{speed('Ours') / speed(name):.2f}", f"{peak / 2**30:.2f}"]
 
     header = ["", "Target tokens a second (quartiles)", "Our speed over it", "Peak, GiB"]
-    print_table(f"Tuning {MODEL} on chat", header, map(row, found))
+    print_table(f"Fine-tuning {MODEL} on chat", header, map(row, found))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""What leading a run costs the driver, on a simulated cluster: `python -m benchmarks.driver`.
+"""This benchmark measures the driver's CPU time on a simulated cluster.
 
-The supervisor, the planner, the ledger of snapshots and the run folder are the real ones. The time
-is that of the driver's own thread on a processor. A recovery is from the loss of a node of 8 GPUs
-to the next step.
+Run it with `python -m benchmarks.driver`. The controller, the planner, the snapshot index and the
+run folder are the real ones. Only the driver's main thread is timed. A recovery lasts from the loss
+of a node of 8 GPUs until the next step.
 """
 
 import tempfile
@@ -16,55 +16,76 @@ from typing import Any
 from benchmarks.harness import print_table
 from benchmarks.simulated_ray import World
 from orchestrator import load_config
-from orchestrator.cluster.crew import Crew
-from orchestrator.cluster.inventory import Stock
-from orchestrator.control.journal import Journal
-from orchestrator.control.stop import Stop
-from orchestrator.control.supervisor import Supervisor
-from orchestrator.control.workload import preview
-from orchestrator.engine.job import Job
-from orchestrator.engine.model import find_config
+from orchestrator.cluster.nodes.discovery import ClusterResources
+from orchestrator.cluster.worker_pool import WorkerPool
+from orchestrator.commands.setup.workload import preview
+from orchestrator.controller.clock import Clock
+from orchestrator.controller.event_log import EventLog
+from orchestrator.controller.events import Event
+from orchestrator.controller.loop import TrainController, initial_state
+from orchestrator.controller.ray_cluster import RayCluster
+from orchestrator.controller.stop import StopSignal
+from orchestrator.controller.telemetry import Telemetry
+from orchestrator.model.loading import find_config
 from orchestrator.planner.hardware import described_nodes
+from orchestrator.protocol.reports import StepFinished
+from orchestrator.protocol.spec import TrainSpec
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.state.shelf import Shelf
-from orchestrator.state.start import Start
+from orchestrator.state.checkpoint_dir import LocalCheckpointDir
+from orchestrator.state.initial_weights import InitialWeights
 
 SIZES, STEPS = (16, 256, 4096), 12
 
 
-class _Enough(Exception):
-    pass
+class _Recovered(BaseException):
+    """This ends the run at once. After an `Exception`, the controller would save first."""
 
 
 def measure(workers: int, folder: Path) -> list[float]:
-    """Seconds and calls to actors: of a step, and then of a recovery."""
+    """Returns the CPU seconds and the actor calls of a step, and then those of a recovery."""
     cluster = ["cluster.gpu=h100", f"cluster.nodes={workers // 8}", "train.precision=bf16"]
     batch = ["data.seq_len=4096", f"train.global_batch={4 * workers}", f"run.dir={folder}"]
     config = load_config(["model=llama3_8b", *cluster, *batch])
     model = find_config(config.model)
-    job = Job(config, Start(model, None, 0), folder, 10**6, Shelf(folder, "", 1), frozenset())
+    spec = TrainSpec(
+        config,
+        InitialWeights(model, None, 0),
+        folder,
+        10**6,
+        LocalCheckpointDir(folder, "", 1),
+        frozenset(),
+    )
     nodes = [replace(n, id=f"{int(n.id) + 1:056x}") for n in described_nodes(config.cluster)]
     world, marks = World({node.id for node in nodes}), []
 
-    class Watched(Journal):
-        def stepped(self, metrics: dict[str, Any], steps: int) -> bool:
-            is_new = super().stepped(metrics, steps)
-            marks.append((time.thread_time() - world.own_seconds, world.calls))
+    class TimedController(TrainController):
+        def handle(self, event: Event) -> None:
+            super().handle(event)
+            if not isinstance(event, StepFinished):
+                return
+            marks.append((time.thread_time() - world.simulation_seconds, world.calls))
             if len(marks) == STEPS:
-                world.kill_node(doomed := self._workers[-1]["node"])
-                scout.stock = Stock([node for node in nodes if node.id != doomed], 8, {})
-            if len(marks) > STEPS and metrics["step"] < STEPS:
-                raise _Enough
-            return is_new
+                assert self.state.plan
+                world.kill_node(lost := max(self.state.plan.nodes))
+                monitor.resources = ClusterResources([n for n in nodes if n.id != lost], 8, {})
+            if len(marks) > STEPS and self.state.step < STEPS:
+                raise _Recovered
 
-    scout: Any = SimpleNamespace(stock=Stock(nodes, 8, {}), draining=set(), heard_from=list)
-    journal = Watched(RunFolder(folder), Display(quiet=True), job, 0, time.time())
-    with world.in_place_of_ray(), suppress(_Enough):
-        Supervisor(job, preview(config, model)[0], Crew(), scout, journal, Stop(None)).run()
-    journal.finish(STEPS, "stopped")
-    calm = [(b - a) / (STEPS - 2) for a, b in zip(marks[1], marks[STEPS - 1], strict=True)]
-    return [*calm, *(b - a for a, b in zip(marks[STEPS - 1], marks[-1], strict=True))]
+    monitor: Any = SimpleNamespace(
+        resources=ClusterResources(nodes, 8, {}), draining=set(), recovered_nodes=list
+    )
+    profiler: Any = SimpleNamespace(measure_network=lambda *_: False)
+    clock, display = Clock(), Display(quiet=True)
+    event_log = EventLog(RunFolder(folder), display, spec, time.time(), lambda: 0, Telemetry)
+    state = initial_state(spec, 0, clock.now())
+    controller = TimedController(spec, state, event_log, StopSignal(None), clock)
+    with world.in_place_of_ray(), suppress(_Recovered):
+        ray_cluster = RayCluster(WorkerPool(), monitor, profiler, config.elastic.hang_timeout_s)
+        controller.run(ray_cluster, preview(config, model)[0])
+    event_log.finish(STEPS, "stopped")
+    per_step = [(b - a) / (STEPS - 2) for a, b in zip(marks[1], marks[STEPS - 1], strict=True)]
+    return [*per_step, *(b - a for a, b in zip(marks[STEPS - 1], marks[-1], strict=True))]
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
-"""Every causal LM family of `transformers`, shrunken: `python -m benchmarks.families`.
+"""Checks a tiny copy of each causal LM family in `transformers`: `python -m benchmarks.families`.
 
-The table is what the run's own check says of each family. Whatever the check admits is then trained
+The table shows what the parity check says of each family. The features that pass are then trained
 on real processes, and compared with the single-process loop in loss, gradient norm and exported
-weights. A difference there would be silent in a real run, so it fails this script.
+weights. A real run would not notice such a difference, so it fails this script.
 """
 
 import argparse
@@ -20,12 +20,14 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from strategies import Layout, shrink
-from strategies.balance import coefficient
-from strategies.check import Support
-from strategies.expert import find_experts
+from strategies import Layout
 from strategies.layout import Feature
-from strategies.skeleton import find_layers
+from strategies.meta_model import find_layers
+from strategies.parallel.expert import find_experts
+from strategies.parallel.moe_aux_loss import coefficient
+from strategies.text_part import is_only_multimodal
+from strategies.verify import tiny_models
+from strategies.verify.parity import ParityChecker
 from tests.support.reference import assert_same_curve, assert_same_weights, single_process
 from tests.support.runs import Run, layout, random_rows
 
@@ -44,7 +46,8 @@ COLUMNS: dict[Feature, str] = {
     "full": "Full recompute",
 }
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
-# Changes to default configs. Most fill in what a family leaves out, though its model needs it.
+# These fields override the default configs. Most are fields that the model needs and its config
+# omits.
 CHANGES: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
@@ -57,11 +60,18 @@ CHANGES: dict[str, dict[str, Any]] = {
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "xlm": {"causal": True},
+    "qwen2_5_vl": {"text_config": {"rope_parameters": {"mrope_section": [16, 24, 24]}}},
+    "glm4v": {"text_config": {"partial_rotary_factor": 0.5}},
 }
+MULTIMODAL = (
+    *("glm4v", "idefics3", "internvl", "llava", "mistral3", "paligemma", "qwen2_5_vl"),
+    *("qwen2_audio", "qwen3_vl", "qwen3_vl_moe", "voxtral"),
+)
+"""These are some of the multimodal families that have no causal LM."""
 
 
 def configs(family: str) -> Iterator[Any]:
-    """The default config without randomness: first with few layers, in case that builds."""
+    """Yields the default config with dropout off: first with few layers, and then with all."""
     default = transformers.AutoConfig.for_model(family, **CHANGES.get(family, {}))
     for shallow in (True, False):
         fields = default.to_dict()
@@ -72,7 +82,7 @@ def configs(family: str) -> Iterator[Any]:
         text |= {"is_decoder": True} if "is_decoder" in text else {}
         try:
             yield type(default).from_dict(_shallow(fields, text) if shallow else fields)
-        except Exception:  # each family checks its fields in its own way
+        except Exception:  # Each family validates its fields with its own exception types.
             continue
 
 
@@ -82,7 +92,8 @@ def _shallow(fields: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
     lists = {name: v for name, v in text.items() if isinstance(v, list) and len(v) == depth}
     firsts = [v.index(kind) for v in lists.values() for kind in v if isinstance(kind, str)]
     kept = max([3, text.get("first_k_dense_replace") or 0, *firsts]) + 1
-    if text.get("num_kv_shared_layers"):  # and one of each again, which share those keys
+    # Keep one more layer of each kind, which shares those keys.
+    if text.get("num_kv_shared_layers"):
         text["num_kv_shared_layers"], kept = kept, 2 * kept
     if kept < depth:
         text |= {name: kept for name in LAYER_COUNTS if text.get(name) == depth}
@@ -93,16 +104,16 @@ def _shallow(fields: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
 
 
 def examine(family: str) -> tuple[dict[Feature, str], str | None]:
-    """The family's row of the table, and what went wrong in training with what was admitted."""
+    """Returns the family's row of the table, and any error from training with its features."""
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     try:
-        support = next(found for found in map(Support, configs(family)) if found.reference)
-    except Exception:  # none runs, or there is no default config
+        support = next(found for found in map(ParityChecker, configs(family)) if found.reference)
+    except Exception:  # No tiny copy runs, or the family has no default config.
         return {}, None
     assert support.reference
     model = support.reference.model
-    exact = {feature for feature in COLUMNS if not support.refusal(feature)}
+    exact = {feature for feature in COLUMNS if not support.unsupported_reason(feature)}
     exact = exact if "training" in exact else set()
     row: dict[Feature, str] = {f: "exact" if f in exact else "refused" for f in COLUMNS}
     row |= {} if find_experts(model) else {"ep": ""}
@@ -135,24 +146,29 @@ def _train_with(model: Any, config: Any, exact: set[Feature]) -> None:
         sequence_parallel="sequence_parallel" in exact,
         recompute="selective" if "selective" in exact else "none",
     )
-    rows = random_rows([13, 7, 10], vocabulary=shrink.VOCABULARY - 1)
-    pack = "packing" in exact and coefficient(model) is None  # else the sequences are the rows
+    rows = random_rows([13, 7, 10], vocabulary=tiny_models.VOCABULARY - 1)
+    # Without packing, each sequence is one row.
+    pack = "packing" in exact and coefficient(model) is None
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if is_only_multimodal(config):  # The plain loop runs the whole model, with its towers.
+            whole = transformers.AutoModelForMultimodalLM.from_config(config)
+            whole.load_state_dict(model.state_dict(), strict=False)
+            model = whole
         model.save_pretrained(folder / "model")
-        config.save_pretrained(folder / "model")  # the model may have kept only its text part
+        config.save_pretrained(folder / "model")  # The model may have kept only its text part.
         settings = {"data.pack": pack, "train.global_batch": 2 if pack else 3}
-        # With so large a gradient the single process differs from itself by more than the
-        # tolerance in its second step, if only its rows are reordered. So both take the first.
+        # With a gradient this large, merely reordering the rows moves the single process's second
+        # step by more than the tolerance. So both layouts are compared on the first step.
         chaotic = single_process(folder / "model", rows, steps=1)[0][0]["grad_norm"] > 100
         for n, layouts in enumerate([[replicas], [slices]] if chaotic else [[replicas, slices]]):
             run = Run.create(folder / f"run{n}", folder / "model", rows, settings)
             _compare(run, layouts, *single_process(folder / "model", rows, steps=len(layouts)))
 
 
-def _compare(run: Run, layouts: list[Layout], history: Any, weights: Any) -> None:
-    """A step under each layout. A norm in the hundreds has no fourth decimal, so it is scaled."""
-    for step, (how, wanted) in enumerate(zip(layouts, history, strict=True), 1):
+def _compare(run: Run, layouts: list[Layout], curve: Any, weights: Any) -> None:
+    """Compares one step under each layout. A large gradient norm is compared relatively."""
+    for step, (how, wanted) in enumerate(zip(layouts, curve, strict=True), 1):
         (found,) = run.train(how, until=step)
         unit = max(wanted["grad_norm"], 1.0)
         lines = ([line | {"grad_norm": line["grad_norm"] / unit}] for line in (found, wanted))
@@ -165,8 +181,9 @@ def main() -> int:
     parser.add_argument("families", nargs="*", help="redo only these rows")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    os.environ.update(PYTHONWARNINGS="ignore", TRANSFORMERS_VERBOSITY="error")  # for the ranks too
-    every = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    # The ranks inherit this.
+    os.environ.update(PYTHONWARNINGS="ignore", TRANSFORMERS_VERBOSITY="error")
+    every = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL])
     introduction, _, table = PAGE.read_text().partition("## Results")
     found = re.findall(r"^\| `(.+?)` \| (.*) \|$", table, re.MULTILINE)
     rows = {family: cells.split(" | ") for family, cells in found if family in every}
@@ -194,9 +211,10 @@ def _results(rows: dict[str, list[str]]) -> str:
     ]
     unchecked = ", ".join(f"`{family}`" for family in rows if family not in checked)
     return (
-        f"## Results\n\nWith `transformers` {transformers.__version__}.\n\n"
+        f"## Results\n\nThese results are for `transformers` {transformers.__version__}.\n\n"
         + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        + f"\nUnchecked, as no shrunken copy of the default config runs: {unchecked}.\n"
+        + "\nThese families are not checked, because no tiny copy of their default config runs: "
+        + f"{unchecked}.\n"
     )
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a job on random tokens, and a Markdown table."""
+"""The benchmarks share this code: a training spec on random tokens, and a Markdown table."""
 
 import os
 import random
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from orchestrator.engine.job import Job
+from orchestrator.protocol.spec import TrainSpec
 from tests.support.runs import Run
 
 LARGE = {
@@ -25,15 +25,17 @@ LARGE = {
 
 
 @contextmanager
-def llama_job(fields: dict[str, Any], rows: int, seq_len: int, **settings: Any) -> Iterator[Job]:
-    """A Llama from the seed. Every step takes `rows` full sequences."""
+def llama_spec(
+    fields: dict[str, Any], rows: int, seq_len: int, **settings: Any
+) -> Iterator[TrainSpec]:
+    """Yields the spec of a Llama with random weights. Every step takes `rows` full sequences."""
     config = transformers.LlamaConfig(**fields)
     tokens = [{"input_ids": random.choices(range(259), k=seq_len)} for _ in range(rows)]
     values = {"train.global_batch": rows, "data.seq_len": seq_len, "train.steps": 1000}
     values |= {key.replace("__", "."): value for key, value in settings.items()}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(Path(folder, "config"))
-        yield Run.create(Path(folder, "run"), Path(folder, "config"), tokens, values).job
+        yield Run.create(Path(folder, "run"), Path(folder, "config"), tokens, values).spec
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,4 +1,4 @@
-"""Other people's measured runs, as the planner's speed model takes them.
+"""This module converts published measurements into inputs for the planner's speed model.
 
 The sweep is from Hugging Face's Ultra-Scale Playbook. Each published run names its source.
 """
@@ -17,44 +17,44 @@ from orchestrator.config.catalogue import Catalogue
 from orchestrator.planner.constants import Constants
 from orchestrator.planner.hardware import Node, with_gpus
 from orchestrator.planner.layouts import Array, Layouts
-from orchestrator.planner.memory import Footprint
-from orchestrator.planner.placement import Floor
+from orchestrator.planner.memory import MemoryModel
+from orchestrator.planner.placement import NodeSpec
 from orchestrator.planner.shape import ModelShape, Workload
-from orchestrator.planner.speed import Speed
+from orchestrator.planner.speed import StepTimeModel
 
 Row = dict[str, str]
-NODE = 8
+GPUS_PER_NODE = 8
 RECOMPUTE = {"full": "full", "selective_op": "selective"}
-"""Recomputing attention alone is what fused attention does anyway."""
+"""Maps published kinds of recompute to ours. Fused attention already recomputes attention."""
 OPERATIONS = {"model": (72, 12), "hardware (includes recompute)": (96, 16)}
-"""For each weight-sized product and for the head, in Megatron-LM's count of a step's work."""
+"""The two coefficients of Megatron-LM's FLOP formula, for the layers and for the head."""
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Runs of one model on one kind of node."""
+    """These are the measured runs of one model on one kind of node."""
 
     source: str
     layouts: Layouts
-    """The last axis runs over the runs, and the first over what was not published."""
-    floor: Floor
+    """The arrays have the shape [guesses at the settings that were not published, runs]."""
+    node: NodeSpec
     seconds: Array
 
     def predicted(self, constants: Constants) -> Array:
-        return Speed(self.layouts, self.floor, constants).step().total.min(0)
+        return StepTimeModel(self.layouts, self.node, constants).step().total.min(0)
 
     def ranking(self, constants: Constants) -> Array:
-        """The planner's order: those that fit first, and then by speed."""
-        too_full = Footprint(self.layouts, self.floor).fullness.min(0) > 1
+        """Returns the runs' indices in the planner's order: those that fit first, then by speed."""
+        too_full = MemoryModel(self.layouts, self.node).utilization.min(0) > 1
         return np.lexsort((self.predicted(constants), too_full))
 
 
 @cache
 def _shape(*sizes: int, gated: bool, tied: bool) -> ModelShape:
     layers, width, heads, kv_heads, ffn, vocabulary = sizes
-    columns = width + 2 * kv_heads * width // heads + (1 + gated) * ffn
+    columns = width + 2 * kv_heads * width // heads + (2 if gated else 1) * ffn
     layer = width * (columns + width + ffn)
-    parameters = layers * layer + (2 - tied) * width * vocabulary
+    parameters = layers * layer + (1 if tied else 2) * width * vocabulary
     attention = frozenset({(heads, kv_heads)})
     return ModelShape(
         parameters, (layer,) * layers, width, vocabulary, attention, width // heads, columns, tied
@@ -69,14 +69,21 @@ def _model(row: Row) -> ModelShape:
 
 def node_of(gpu_type: str) -> Node:
     gpu = Catalogue()["a100_80" if gpu_type.startswith("A100") else "h100"]
-    if "HBM2e" in gpu_type:  # torchtitan's report gives its bandwidth
+    if "HBM2e" in gpu_type:  # The torchtitan paper gives this variant's bandwidth.
         gpu = replace(gpu, memory_gb=96, memory_gb_s=2400)
-    return with_gpus(Node("", "", NODE), gpu)
+    return with_gpus(Node("", "", GPUS_PER_NODE), gpu)
 
 
 def _layouts(work: Workload, table: list[list[dict[str, Any]]]) -> Layouts:
-    same = {"cp": 1, "ep": 1, "chunks": 1, "pp_schedule": "1f1b", "unit": NODE, "pp_inside": False}
-    full = [[same | {"shard": run["dp"]} | run for run in runs] for runs in table]
+    defaults = {
+        "cp": 1,
+        "ep": 1,
+        "chunks": 1,
+        "pp_schedule": "1f1b",
+        "ranks_per_node": GPUS_PER_NODE,
+        "pp_inside": False,
+    }
+    full = [[defaults | {"shard": run["dp"]} | run for run in runs] for runs in table]
     arrays: dict[str, Any] = {
         name: np.array([[run[name] for run in runs] for runs in full]) for name in full[0][0]
     }
@@ -90,10 +97,10 @@ def sweep_fields(row: Row) -> dict[str, Any]:
 
 
 def sweep_groups(path: Path) -> dict[tuple[str, int], list[Row]]:
-    """By model and GPU count: at least ten rows, with TP inside a node."""
+    """Groups the runs with TP inside a node by model and GPU count, and drops small groups."""
     groups = defaultdict(list)
     for row in csv.DictReader(path.read_text().splitlines()):
-        if int(row["tp"]) <= NODE:
+        if int(row["tp"]) <= GPUS_PER_NODE:
             groups[row["model"], int(row["gpus"])].append(row)
     return {key: rows for key, rows in sorted(groups.items()) if len(rows) >= 10}
 
@@ -101,10 +108,10 @@ def sweep_groups(path: Path) -> dict[tuple[str, int], list[Row]]:
 def sweep_runs(rows: list[Row]) -> Runs:
     work = Workload(_model(rows[0]), global_batch=256, seq_len=4096)
     speeds = np.array([float(row["tokens_per_s_per_gpu"]) * int(row["gpus"]) for row in rows])
-    # As the planner would, given these pins: in the better of its two placements.
+    # Each run gets the better of the two placements, as it would from the planner.
     placed = [[sweep_fields(row) | {"pp_inside": b} for row in rows] for b in (False, True)]
     layouts = _layouts(work, placed)
-    return Runs(rows[0]["gpus"], layouts, Floor.of(node_of("H100")), 256 * 4096 / speeds)
+    return Runs(rows[0]["gpus"], layouts, NodeSpec.of(node_of("H100")), 256 * 4096 / speeds)
 
 
 def published_runs(path: Path) -> list[Runs]:
@@ -112,18 +119,18 @@ def published_runs(path: Path) -> list[Runs]:
 
 
 def _published(row: Row) -> Runs:
-    """Where a micro-batch or a schedule is not published, the run is taken to have the best."""
+    """Converts one run. A micro-batch or schedule that is not published is assumed optimal."""
     work = Workload(_model(row), int(row["global_batch_seqs"]), int(row["seq"]))
     fields: dict[str, Any] = {name: int(row[name]) for name in ("dp", "pp", "tp", "cp")}
     fields["zero"] = int(row["zero_stage"] or 1)
     fields["sequence_parallel"] = row["sp"] != "0" and fields["tp"] > 1
     fields["recompute"] = RECOMPUTE.get(row["act_ckpt"], "none")
     sizes = [int(row["micro_batch"])] if row["micro_batch"] else [1, 2, 4]
-    deep = 1 < fields["pp"] <= len(work.model.layers) // 2
-    chunks = [int(row["vpp"])] if row["vpp"] else [1, 2][: 1 + deep]
+    can_interleave = 1 < fields["pp"] <= len(work.model.layers) // 2
+    chunks = [int(row["vpp"])] if row["vpp"] else [1, 2] if can_interleave else [1]
     guesses = [[fields | {"micro_batch": s, "chunks": c}] for s, c in product(sizes, chunks)]
-    floor = Floor.of(node_of(row["gpu_type"]))
-    return Runs(row["source"], _layouts(work, guesses), floor, np.array([_seconds(row, work)]))
+    node = NodeSpec.of(node_of(row["gpu_type"]))
+    return Runs(row["source"], _layouts(work, guesses), node, np.array([_seconds(row, work)]))
 
 
 def _seconds(row: Row, work: Workload) -> float:
@@ -133,7 +140,7 @@ def _seconds(row: Row, work: Workload) -> float:
     if row["tokens_per_s_per_gpu"]:
         return tokens / gpus / float(row["tokens_per_s_per_gpu"])
     layers, head = OPERATIONS[row["tflops_kind"]]
-    attention = 2 * len(model.layers) * model.width * work.seq_len
-    each = layers / 12 * (sum(model.layers) + attention)
-    each += layers / head * model.width * model.vocabulary
-    return tokens * each / (gpus * float(row["tflops_per_gpu"]) * 1e12)
+    attention = 2 * len(model.layers) * model.hidden_size * work.seq_len
+    flops_per_token = layers / 12 * (sum(model.layers) + attention)
+    flops_per_token += layers / head * model.hidden_size * model.vocab_size
+    return tokens * flops_per_token / (gpus * float(row["tflops_per_gpu"]) * 1e12)

@@ -1,7 +1,7 @@
-"""What each technique saves: `python -m benchmarks.memory`.
+"""Measures the memory that each technique saves: `python -m benchmarks.memory`.
 
-A virtual GPU's memory is the count of its live tensors' bytes, as under `cluster.gpu_memory_gib`.
-Each figure is the peak of the second step, on the fullest rank.
+A virtual GPU's memory is the total size of its live tensors, as under `cluster.gpu_memory_gib`.
+Each figure is the peak of the second step, on the rank that uses the most.
 """
 
 import argparse
@@ -10,14 +10,14 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import LARGE, llama_job, print_table
+from benchmarks.harness import LARGE, llama_spec, print_table
 from benchmarks.peers import PIPELINE_MICRO_BATCH, bare_pipeline
 from benchmarks.step_time import all_rows
-from orchestrator.engine.job import Job
-from orchestrator.engine.memory import meter_for
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.engine.memory import memory_tracker_for
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.spec import TrainSpec
 from strategies import Layout
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
@@ -29,35 +29,35 @@ OFFLOADS = [(1, "cpu"), (2, "cpu"), (3, "cpu"), (3, "disk")]
 MIB = 2**20
 
 
-def _measure(grid: Grid, job: Job) -> dict[str, float]:
+def _measure(grid: ParallelDims, spec: TrainSpec) -> dict[str, float]:
     process = psutil.Process()
     resident = process.memory_info().rss
-    trainer = Trainer(job, grid)
+    trainer = Trainer(spec, grid)
     trainer.restore(None)
-    trainer.step(Requests())
-    peak = trainer.step(Requests())[0]["peak_memory_gib"] * 2**30
+    trainer.step(ControlFlags())
+    peak = trainer.step(ControlFlags())[0]["peak_memory_gib"] * 2**30
     return {"peak": peak, "resident": process.memory_info().rss - resident}
 
 
-def measure(job: Job, how: Layout) -> dict[str, float]:
-    return on_ranks(how, _measure, job, timeout=3600)[0]
+def measure(spec: TrainSpec, how: Layout) -> dict[str, float]:
+    return on_ranks(how, _measure, spec, timeout=3600)[0]
 
 
 def state() -> Iterator[list[Any]]:
-    """Rows so short that activations hardly count, in two micro-batches for each replica."""
+    """Measures parameters and optimizer state, with rows so short that activations hardly count."""
     settings = {"cluster__gpu_memory_gib": NO_REAL_LIMIT_GIB, "train__precision": "bf16"}
-    with llama_job(DEEP, 8, 2, **settings) as job:
+    with llama_spec(DEEP, 8, 2, **settings) as spec:
         width, layers = DEEP["hidden_size"], DEEP["num_hidden_layers"]
         layer = width * (4 * width + 3 * DEEP["intermediate_size"] + 2)
         for pp in (1, 2):
             own = (layer * layers + 2 * width * DEEP["vocab_size"]) / pp
             for zero, offload in [*((zero, "none") for zero in range(4)), *OFFLOADS]:
                 how = layout(layers, dp=4, pp=pp, zero=zero, offload=offload, micro_batch=1)
-                yield [pp, zero, offload, f"{measure(job, how)['peak'] / own:.2f}"]
+                yield [pp, zero, offload, f"{measure(spec, how)['peak'] / own:.2f}"]
 
 
 def activations() -> Iterator[list[Any]]:
-    """The peak with one long row, less the peak with a row of 4 tokens."""
+    """Measures activations as the peak with one long row, minus the peak with a row of 4 tokens."""
     tp = {"tp": 2}
     cases: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
         ("TP 2", tp, {}),
@@ -68,7 +68,7 @@ def activations() -> Iterator[list[Any]]:
         ("Full recompute", {"recompute": "full"}, {}),
     ]
     cap = {"cluster__gpu_memory_gib": NO_REAL_LIMIT_GIB}
-    with llama_job(LONG, 1, 2048, **cap) as long, llama_job(LONG, 1, 4, **cap) as short:
+    with llama_spec(LONG, 1, 2048, **cap) as long, llama_spec(LONG, 1, 4, **cap) as short:
         found: dict[str, float] = {}
         for name, fields, peer in [("No split", {}, {}), *cases]:
             how = layout(LONG["num_hidden_layers"], **fields)
@@ -79,32 +79,32 @@ def activations() -> Iterator[list[Any]]:
 
 
 def host() -> Iterator[list[Any]]:
-    with llama_job(WIDE, 1, 16) as job:
+    with llama_spec(WIDE, 1, 16) as spec:
         kept = {
-            offload: measure(job, layout(12, zero=3, offload=offload))["resident"]
+            offload: measure(spec, layout(12, zero=3, offload=offload))["resident"]
             for offload in ("cpu", "disk")
         }
     for offload, resident in kept.items():
         yield [offload, f"{resident / MIB:.0f}", f"{resident / kept['cpu']:.2f}"]
 
 
-def _bare_pipeline_peak(grid: Grid, job: Job) -> float:
-    meter = meter_for(grid.device, NO_REAL_LIMIT_GIB)
-    with meter.counting():
-        step = bare_pipeline(job, grid, all_rows(job, grid))
+def _bare_pipeline_peak(grid: ParallelDims, spec: TrainSpec) -> float:
+    tracker = memory_tracker_for(grid.device, NO_REAL_LIMIT_GIB)
+    with tracker.counting():
+        step = bare_pipeline(spec, grid, all_rows(spec, grid))
         step()
-        meter.take_peak()
+        tracker.take_peak()
         step()
-    return meter.take_peak()
+    return tracker.take_peak()
 
 
 def pipelines() -> Iterator[list[Any]]:
     how = layout(6, pp=2, micro_batch=PIPELINE_MICRO_BATCH)
     for micro_batches in (4, 32, 128):
         rows = micro_batches * PIPELINE_MICRO_BATCH
-        with llama_job(LONG, rows, 128, cluster__gpu_memory_gib=NO_REAL_LIMIT_GIB) as job:
-            ours = measure(job, how)["peak"]
-            theirs = max(on_ranks(how, _bare_pipeline_peak, job, timeout=3600))
+        with llama_spec(LONG, rows, 128, cluster__gpu_memory_gib=NO_REAL_LIMIT_GIB) as spec:
+            ours = measure(spec, how)["peak"]
+            theirs = max(on_ranks(how, _bare_pipeline_peak, spec, timeout=3600))
         yield [micro_batches, f"{ours / MIB:.1f}", f"{theirs / MIB:.1f}", f"{ours / theirs:.2f}"]
 
 

@@ -1,4 +1,7 @@
-"""The bare tools that a step is timed against. Each has a global clip and a fused AdamW."""
+"""These are the plain torch trainers that our step is timed against.
+
+Each clips the global gradient norm and uses a fused AdamW.
+"""
 
 import os
 import warnings
@@ -15,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoModelForCausalLM
 
-from orchestrator.engine.job import Job
-from strategies.grid import Grid
+from orchestrator.protocol.spec import TrainSpec
+from strategies.grid import ParallelDims
 
 PIPELINE_MICRO_BATCH = 2
 Step = Callable[[], object]
@@ -26,8 +29,8 @@ def _loss(logits: Tensor, ids: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
 
-def bare_replicas(job: Job, grid: Grid, ids: Tensor, *, zero: int) -> Step:
-    model = AutoModelForCausalLM.from_config(job.model).to(grid.device)
+def bare_replicas(spec: TrainSpec, grid: ParallelDims, ids: Tensor, *, zero: int) -> Step:
+    model = AutoModelForCausalLM.from_config(spec.model).to(grid.device)
     if zero:
         for unit in [*model.model.layers, model]:
             fully_shard(unit, reshard_after_forward=zero == 3)
@@ -46,11 +49,11 @@ def bare_replicas(job: Job, grid: Grid, ids: Tensor, *, zero: int) -> Step:
 
 
 class _Half(nn.Module):
-    """One of two stages of a Llama, cut by hand."""
+    """This is one of the two pipeline stages of a Llama."""
 
-    def __init__(self, job: Job, *, first: bool) -> None:
+    def __init__(self, spec: TrainSpec, *, first: bool) -> None:
         super().__init__()
-        model = AutoModelForCausalLM.from_config(job.model)
+        model = AutoModelForCausalLM.from_config(spec.model)
         half = len(model.model.layers) // 2
         self.body = model.model
         self.body.layers = self.body.layers[:half] if first else self.body.layers[half:]
@@ -62,8 +65,8 @@ class _Half(nn.Module):
         return self.head(hidden)
 
 
-def bare_pipeline(job: Job, grid: Grid, ids: Tensor) -> Step:
-    half = _Half(job, first=grid.rank == 0).to(grid.device)
+def bare_pipeline(spec: TrainSpec, grid: ParallelDims, ids: Tensor) -> Step:
+    half = _Half(spec, first=grid.rank == 0).to(grid.device)
     stage = PipelineStage(half, grid.rank, 2, grid.device)
     schedule = Schedule1F1B(stage, len(ids) // PIPELINE_MICRO_BATCH, _loss)
     optimizer = torch.optim.AdamW(half.parameters(), lr=1e-3, fused=True)
@@ -79,13 +82,13 @@ def bare_pipeline(job: Job, grid: Grid, ids: Tensor) -> Step:
     return step
 
 
-def deepspeed_replicas(job: Job, grid: Grid, ids: Tensor, *, zero: int) -> Step:
+def deepspeed_replicas(spec: TrainSpec, grid: ParallelDims, ids: Tensor, *, zero: int) -> Step:
     os.environ |= {"LOCAL_RANK": str(grid.device.index or 0), "DS_ACCELERATOR": grid.device.type}
     import deepspeed
 
     warnings.simplefilter("ignore", FutureWarning)
     deepspeed.utils.logger.setLevel("ERROR")
-    model = AutoModelForCausalLM.from_config(job.model)
+    model = AutoModelForCausalLM.from_config(spec.model)
     own = ids.chunk(grid.layout.gpus)[grid.rank]
     config = {
         "train_micro_batch_size_per_gpu": len(own),
@@ -103,11 +106,11 @@ def deepspeed_replicas(job: Job, grid: Grid, ids: Tensor, *, zero: int) -> Step:
     return step
 
 
-def stock_tensor_parallel(job: Job, grid: Grid, ids: Tensor) -> Step:
-    model = AutoModelForCausalLM.from_config(job.model).to(grid.device)
+def stock_tensor_parallel(spec: TrainSpec, grid: ParallelDims, ids: Tensor) -> Step:
+    model = AutoModelForCausalLM.from_config(spec.model).to(grid.device)
     mesh = DeviceMesh.from_group(grid["world"].process_group, grid.device.type)
     styles: dict[str, Any] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
-    plan = {name: styles[style]() for name, style in job.model.base_model_tp_plan.items()}
+    plan = {name: styles[style]() for name, style in spec.model.base_model_tp_plan.items()}
     parallelize_module(model.model, mesh, plan)
     # Neither the fused AdamW nor the norm takes tensors and DTensors together.
     kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == k] for k in (True, False)]

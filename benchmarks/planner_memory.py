@@ -1,7 +1,7 @@
-"""The planner's peak memory beside the engine's: `python -m benchmarks.planner_memory`.
+"""Compares predicted with measured peak memory: `python -m benchmarks.planner_memory`.
 
-Small models run on real processes. Of the large ones a rank runs alone, on tensors without data
-and a process group that sends nothing. Either way the figure is the count of live tensors' bytes.
+Small models run on real processes. For large models, one rank runs alone with fake tensors and
+a fake process group. In both cases, the measurement counts the bytes of the live tensors.
 """
 
 import argparse
@@ -21,20 +21,17 @@ from transformers import AutoConfig
 
 from benchmarks.harness import print_table
 from orchestrator import load_config
-from orchestrator.control.workload import workload
-from orchestrator.data.sequences import Sequences
+from orchestrator.commands.setup.workload import workload
 from orchestrator.engine import trainer
-from orchestrator.engine.batches import micro_batches
 from orchestrator.engine.fallback import Fallback
-from orchestrator.engine.job import Job
 from orchestrator.planner.estimate import Estimate
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.placement import pools
 from orchestrator.planner.stages import balance
+from orchestrator.protocol.spec import TrainSpec
 from strategies import Layout
-from strategies.grid import Grid
-from strategies.offload import Store
-from strategies.pipeline import Pipeline
+from strategies.grid import ParallelDims
+from strategies.parallel.offload import StateAllocator
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout
 
@@ -116,54 +113,54 @@ FAKE = [
 ]
 
 
-def prepared(case: Case, folder: Path) -> tuple[Job, Estimate]:
+def prepared(case: Case, folder: Path) -> tuple[TrainSpec, Estimate]:
     fields = MODELS.get(case.model) or load_config([f"model={case.model}"]).model.architecture
     AutoConfig.for_model(**fields or {}).save_pretrained(folder / "config")
-    random.seed(0)  # the tokens decide how evenly the experts are used
-    each = 2 if case.packed else 1
+    random.seed(0)  # The tokens decide how evenly the experts are used.
+    documents = 2 if case.packed else 1
     rows = [
-        {"input_ids": random.choices(range(259), k=case.seq_len // each)}
-        for _ in range(case.rows * each)
+        {"input_ids": random.choices(range(259), k=case.seq_len // documents)}
+        for _ in range(case.rows * documents)
     ]
     settings: dict[str, Any] = {"train.global_batch": case.rows, "data.seq_len": case.seq_len}
     settings |= {"cluster.gpu_memory_gib": 1000, "data.pack": case.packed}
     settings |= {"lora.rank": case.lora, "train.precision": case.precision}
     run = Run.create(folder / "run", folder / "config", rows, settings)
-    work, how = workload(run.job, run.model), layout(**case.fields)
-    chunks = 2 if how.pp_schedule == "interleaved" else 1
-    how = replace(how, stages=balance(work.model, how.pp * chunks))
-    return run.job, Estimate(work, how, pools([Node("", "", how.gpus)])[0], how.gpus)
+    work, chosen = workload(run.spec, run.model), layout(**case.fields)
+    chunks = 2 if chosen.pp_schedule == "interleaved" else 1
+    chosen = replace(chosen, stages=balance(work.model, chosen.pp * chunks))
+    return run.spec, Estimate(work, chosen, pools([Node("", "", chosen.gpus)])[0], chosen.gpus)
 
 
-def _real_peak(grid: Grid, job: Job) -> float:
-    one = trainer.Trainer(job, grid)
-    one.restore(None)
-    return max(one.step(trainer.Requests())[0]["peak_memory_gib"] for _ in range(2)) * 2**30
+def _real_peak(grid: ParallelDims, spec: TrainSpec) -> float:
+    rank = trainer.Trainer(spec, grid)
+    rank.restore(None)
+    return max(rank.step(trainer.ControlFlags())[0]["peak_memory_gib"] for _ in range(2)) * 2**30
 
 
-def real_peak(job: Job, how: Layout) -> float:
-    return on_ranks(how, _real_peak, job, cpu=True)[0]
+def real_peak(spec: TrainSpec, chosen: Layout) -> float:
+    return on_ranks(chosen, _real_peak, spec, cpu=True)[0]
 
 
-def fake_peak(job: Job, how: Layout) -> float:
-    """Of the fullest stage."""
+def fake_peak(spec: TrainSpec, chosen: Layout) -> float:
+    """Returns the highest peak of any pipeline stage, in bytes."""
     peaks = []
-    for rank in range(0, how.gpus, how.gpus // how.pp):
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=how.gpus)
-        grid = Grid.form(how, torch.device("cpu"))
-        peaks.append(_fake_peak(grid, job))
+    for rank in range(0, chosen.gpus, chosen.gpus // chosen.pp):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=chosen.gpus)
+        grid = ParallelDims.form(chosen, torch.device("cpu"))
+        peaks.append(_fake_peak(grid, spec))
         dist.destroy_process_group()
     return max(peaks)
 
 
-def _fake_peak(grid: Grid, job: Job) -> float:
-    """A step up to its update, which takes no memory. The loss is never read."""
-    rows = Sequences(job.tokens).batch(1, job.config.train.global_batch, 0)
-    batches = micro_batches(rows, grid, job.kernels, job.seq_len, "")
+def _fake_peak(grid: ParallelDims, spec: TrainSpec) -> float:
+    """Runs a step without its optimizer update, which allocates nothing, and returns the peak."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     compose = trainer.compose
 
-    def with_fake_store(config: Any, grid: Grid, dtype: Any, store: Store, *rest: Any) -> Any:
+    def with_fake_store(
+        config: Any, grid: ParallelDims, dtype: Any, store: StateAllocator, *rest: Any
+    ) -> Any:
         allocate = store.allocate
 
         def allocate_fake(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -174,25 +171,29 @@ def _fake_peak(grid: Grid, job: Job) -> float:
         return compose(config, grid, dtype, store, *rest)
 
     # The fake process group leaves garbage where the ranks would tell each other of failed kernels.
-    no_news = patch.object(Fallback, "agree")
-    with patch.object(trainer, "compose", with_fake_store), no_news:
-        one = trainer.Trainer(job, grid)
-    with fake, one.meter.counting():
-        Pipeline(one.stages, grid, batches, one._objective.begin(1.0)[0]).run()
-        one._finish_gradients()
-    return one.meter.take_peak()
+    no_failures = patch.object(Fallback, "share_failures")
+    with patch.object(trainer, "compose", with_fake_store), no_failures:
+        rank = trainer.Trainer(spec, grid)
+    data = rank.data_of_step(1)
+    with fake, rank.memory.counting():
+        rank.new_loss().pipeline(data).run()
+        rank._finish_gradients()
+    return rank.memory.take_peak()
 
 
 def compare(cases: list[Case], measure: Any) -> Iterator[list[str]]:
     for case in cases:
         with tempfile.TemporaryDirectory() as folder:
-            job, estimate = prepared(case, Path(folder))
-            found, predicted = measure(job, estimate.layout), estimate.memory["peak"]
-        work = f"{case.rows} × {case.seq_len:,}, {case.precision}{', packed' * case.packed}"
-        work += f", LoRA of rank {case.lora}" * bool(case.lora)
+            spec, estimate = prepared(case, Path(folder))
+            found, predicted = measure(spec, estimate.layout), estimate.memory["peak"]
+        work = (
+            f"{case.rows} × {case.seq_len:,}, {case.precision}{', packed' if case.packed else ''}"
+        )
+        if case.lora:
+            work += f", LoRA of rank {case.lora}"
         sizes = (f"{size / 2**20:,.1f}" for size in (found, predicted))
-        how = f"{estimate.layout}; micro-batch {estimate.layout.micro_batch}"
-        yield [case.model, work, how, *sizes, f"{predicted / found:.3f}"]
+        chosen = f"{estimate.layout}; micro-batch {estimate.layout.micro_batch}"
+        yield [case.model, work, chosen, *sizes, f"{predicted / found:.3f}"]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""How good the speed model is, and how quick the search.
+"""Measures the accuracy of the planner's speed model, and the time that its search takes.
 
 python -m benchmarks.planner_speed SWEEP.csv PUBLISHED.csv
 """
@@ -15,8 +15,8 @@ from benchmarks.fit import LARGEST_FITTED, data_arguments, fit
 from benchmarks.harness import print_table
 from benchmarks.measurements import Runs, published_runs, sweep_groups, sweep_runs
 from orchestrator import load_config
-from orchestrator.engine.model import find_config
-from orchestrator.engine.shape import shape_of
+from orchestrator.model.loading import find_config
+from orchestrator.model.shape import shape_of
 from orchestrator.planner.choose import choose
 from orchestrator.planner.constants import FITTED, Constants
 from orchestrator.planner.hardware import described_nodes
@@ -36,7 +36,7 @@ SEARCHES = [
 
 
 def _shares(runs: Runs, order: Array) -> list[float]:
-    """Of the best measured speed: the first pick's, and the best of the first three."""
+    """Returns the share of the best measured speed that the first pick and the top three reach."""
     share = runs.seconds.min() / runs.seconds[order]
     return [share[0], share[:3].max()]
 
@@ -44,10 +44,10 @@ def _shares(runs: Runs, order: Array) -> list[float]:
 def picks(sweep: Sweep, published: list[Runs]) -> Iterator[list[Any]]:
     every = []
     for size in sorted({gpus for _, gpus in sweep}):
-        blind = fit([runs for (_, gpus), runs in sweep.items() if gpus != size], published)
+        without_size = fit([runs for (_, gpus), runs in sweep.items() if gpus != size], published)
         found = [
             _shares(runs, runs.ranking(FITTED))
-            + _shares(runs, runs.ranking(blind))
+            + _shares(runs, runs.ranking(without_size))
             + _shares(runs, _least_splitting(runs))
             for (_, gpus), runs in sweep.items()
             if gpus == size
@@ -58,9 +58,9 @@ def picks(sweep: Sweep, published: list[Runs]) -> Iterator[list[Any]]:
 
 
 def _least_splitting(runs: Runs) -> Array:
-    """The peer: the least model parallelism that ran, with the largest micro-batch."""
-    c = runs.layouts
-    return np.lexsort((-c.micro_batch[0], c.pp[0], (c.tp * c.pp)[0]))
+    """Ranks by a rule of thumb: the least model parallelism, then the largest micro-batch."""
+    layouts = runs.layouts
+    return np.lexsort((-layouts.micro_batch[0], layouts.pp[0], (layouts.tp * layouts.pp)[0]))
 
 
 def _error(runs: Runs, constants: Constants) -> float:
@@ -68,18 +68,19 @@ def _error(runs: Runs, constants: Constants) -> float:
 
 
 def errors(sweep: Sweep, published: list[Runs]) -> Iterator[list[Any]]:
-    def left_out(group_of: list[Any]) -> Array:
+    def cross_validate(group_of: list[Any]) -> Array:
+        """Returns each run's error under constants that were fitted without the run's group."""
         found = np.zeros(len(published))
         for group in set(group_of):
-            rest = [runs for runs, own in zip(published, group_of, strict=True) if own != group]
+            rest = [runs for runs, label in zip(published, group_of, strict=True) if label != group]
             constants = fit(list(sweep.values()), rest)
             for row in np.flatnonzero(np.array(group_of) == group):
                 found[row] = _error(published[row], constants)
         return found
 
     sources = np.array([runs.source.split("_t")[0] for runs in published])
-    by_row = left_out((np.random.default_rng(0).permutation(len(published)) % FOLDS).tolist())
-    by_source = left_out(sources.tolist())
+    by_row = cross_validate((np.random.default_rng(0).permutation(len(published)) % FOLDS).tolist())
+    by_source = cross_validate(sources.tolist())
     for source in [*dict.fromkeys(sources), "All"]:
         rows = (sources == source) | (source == "All")
         sizes = (f"{np.median(np.abs(found[rows])):.1%}" for found in (by_row, by_source))
@@ -92,7 +93,7 @@ def searches() -> Iterator[list[Any]]:
         shape = shape_of(find_config(config.model), masked=True)
         nodes, times = described_nodes(config.cluster), []
         for _ in range(5):
-            work = Workload(replace(shape), rows, seq_len)  # a new shape, so that nothing is cached
+            work = Workload(replace(shape), rows, seq_len)  # A new shape avoids the caches.
             started = time.perf_counter()
             choose(work, nodes, config.strategy)
             times.append(time.perf_counter() - started)
@@ -115,7 +116,7 @@ def main() -> None:
             header += [f"{who}: first", "of three"]
         print_table("Share of the best measured speed", header, picks(sweep, published))
     if args.only in (None, "errors"):
-        header = ["Source", "Rows", "Rows left out", "Source left out", "Bias"]
+        header = ["Source", "Runs", "Runs left out", "Source left out", "Bias"]
         print_table("Median error of the predicted speed", header, errors(sweep, published))
 
 

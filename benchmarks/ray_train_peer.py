@@ -1,7 +1,7 @@
-"""Ray Train with DDP: `python -m benchmarks.ray_train_peer FOLDER MODEL WORKERS SEQ_LEN EVERY`.
+"""Runs Ray Train: `python -m benchmarks.ray_train_peer FOLDER MODEL WORKERS SEQ_LEN EVERY`.
 
-WORKERS is a number, or LEAST-MOST to be elastic. It saves every so many steps, or with 0 never.
-It appends a line to `metrics.jsonl` in the folder for each step that it finishes.
+It trains with DDP. WORKERS is a number, or MIN-MAX for an elastic run. It saves every EVERY steps,
+or never if that is 0. It appends a line to `metrics.jsonl` in FOLDER for each finished step.
 """
 
 import json
@@ -25,7 +25,7 @@ SMALL = {
     "num_attention_heads": 4,
     "tie_word_embeddings": True,
 }
-"""As `model=tiny` is."""
+"""These are the sizes of `model=tiny`."""
 
 
 def command(folder: Path, model: Path, workers: int | str, seq_len: int, every: int) -> list[str]:
@@ -57,13 +57,14 @@ def train(folder: Path, config: str, seq_len: int, every: int) -> None:
         optimizer.zero_grad()
         step, ended, saves = step + 1, time.time(), every and (step + 1) % every == 0
         if saves:
-            with tempfile.TemporaryDirectory() as draft:
+            with tempfile.TemporaryDirectory() as staging_dir:
                 state: Any = None
                 if rank == 0:
                     torch.save(
-                        (model.state_dict(), optimizer.state_dict(), step), f"{draft}/state.pt"
+                        (model.state_dict(), optimizer.state_dict(), step),
+                        f"{staging_dir}/state.pt",
                     )
-                    state = ray.train.Checkpoint.from_directory(draft)
+                    state = ray.train.Checkpoint.from_directory(staging_dir)
                 ray.train.report({"step": step}, checkpoint=state)
         if rank == 0:
             line = {"step": step, "time": ended, "step_seconds": ended - started}

@@ -1,7 +1,7 @@
-"""What a killed worker costs, beside Ray Train: `python -m benchmarks.recovery`.
+"""Measures what a killed worker costs, beside Ray Train: `python -m benchmarks.recovery`.
 
 Both train the `tiny` Llama on 4 workers, on one cluster of 2 nodes, one after the other. The time
-runs from the SIGKILL to the end of the first step that had not been made before it.
+runs from the SIGKILL to the end of the first step that had not been finished before it.
 """
 
 import argparse
@@ -28,10 +28,10 @@ def cost_of_killing(folder: Path, pid: int) -> float:
     def lines() -> list[dict[str, float]]:
         return lines_of(folder / "metrics.jsonl")
 
-    time.sleep(CALM_SECONDS + 3 * random.random())  # so that it falls anywhere between two saves
+    time.sleep(CALM_SECONDS + 3 * random.random())  # The kill may fall anywhere between two saves.
     killed_at = time.time()
     os.kill(pid, signal.SIGKILL)
-    time.sleep(0.3)  # a step that was all but finished may still be reported
+    time.sleep(0.3)  # A step that was almost finished may still be reported.
     reached = max(line["step"] for line in lines() if line["time"] < killed_at + 0.1)
 
     def first_new() -> list[float]:

@@ -1,6 +1,6 @@
-"""What snapshots and checkpoints cost while nothing fails: `python -m benchmarks.safety`.
+"""Measures what snapshots and checkpoints cost while nothing fails: `python -m benchmarks.safety`.
 
-Two workers on two nodes train under `zero1`. The ways to run take turns on the same processes.
+Two workers on two nodes train under `zero1`. The settings take turns on the same processes.
 """
 
 import argparse
@@ -11,45 +11,49 @@ from itertools import pairwise
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.harness import LARGE, llama_job, print_table
+from benchmarks.harness import LARGE, llama_spec, print_table
 from benchmarks.ray_train_peer import SMALL
 from orchestrator import load_config
-from orchestrator.cluster import rescue
-from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.embedded import EmbeddedCluster
-from orchestrator.cluster.inventory import Inventory
-from orchestrator.cluster.orders import Orders
-from orchestrator.cluster.team import Team
-from orchestrator.config.values import changed
-from orchestrator.engine.job import Job, Stepped
+from orchestrator.cluster.nodes.discovery import NodeDiscovery
+from orchestrator.cluster.snapshots import recovery
+from orchestrator.cluster.worker_group import WorkerGroup
+from orchestrator.cluster.worker_pool import WorkerPool
+from orchestrator.config.values import with_overrides
+from orchestrator.protocol.reports import StepFinished
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.protocol.worker import TrainRequest
 from tests.support.drivers import attached
 from tests.support.runs import layout
 
 WARM_UP_STEPS, SAVE_EVERY = 3, 3
 SHORTEST_SNAPSHOT_SECONDS = 0.003
 MODELS: dict[str, tuple[dict[str, Any], int, int]] = {"0.8M": (SMALL, 64, 1), "11M": (LARGE, 64, 4)}
-"""With the length of a sequence, and how many times longer a turn is."""
+"""Each model has its config, its sequence length and a factor for the length of its turns."""
 Lines = list[dict[str, Any]]
 
 
-def train(crew: Crew, job: Job, seconds: float, *, has_host_room: bool) -> Lines:
-    """Without room in the host there are no snapshots, and checkpoints block."""
-    how = layout(job.model.num_hidden_layers, dp=2, zero=1, micro_batch=8)
-    team = Team(crew, how, [hand.node for hand in crew.hands], patience=60)
-    holders = crew.holders.actors
-    team.train(Orders(job, None, "", has_host_room, None, holders), rescue.vaults(list(holders)))
+def train(pool: WorkerPool, spec: TrainSpec, seconds: float, *, snapshots_fit: bool) -> Lines:
+    """Trains for `seconds`. Without `snapshots_fit`, there are no snapshots and saves block."""
+    how = layout(spec.model.num_hidden_layers, dp=2, zero=1, micro_batch=8)
+    group = WorkerGroup(pool, how, [handle.node for handle in pool.handles], timeout_s=60)
+    stores = pool.stores.actors
+    group.train(
+        TrainRequest(spec, None, "", snapshots_fit, None, stores),
+        recovery.replica_placement(list(stores)),
+    )
     lines: Lines = []
     while not lines[WARM_UP_STEPS:] or time.time() < lines[WARM_UP_STEPS]["time"] + seconds:
-        assert team.is_working, team.end()
-        lines += [report.metrics for report in team.poll() if isinstance(report, Stepped)]
-    team.end()
-    crew.holders.keep_only([], 60)
-    job.shelf.discard_drafts()
+        assert group.is_running, group.shutdown()
+        lines += [report.metrics for report in group.poll() if isinstance(report, StepFinished)]
+    group.shutdown()
+    pool.stores.retain([], 60)
+    spec.checkpoint_dir.discard_staging_dirs()
     return lines[WARM_UP_STEPS:]
 
 
 def stalls(lines: Lines) -> dict[int, float]:
-    """The time between each step and the next."""
+    """Returns the idle time between each step and the next."""
     return {a["step"]: b["time"] - b["step_seconds"] - a["time"] for a, b in pairwise(lines)}
 
 
@@ -58,9 +62,9 @@ def pace(lines: Lines) -> float:
 
 
 def cost_of_snapshots(runs: Sequence[Lines]) -> tuple[int, float, float]:
-    """Their number, and as shares of the time: their stalls, and how they slow the next step.
+    """Returns the number of snapshots, and the shares of the time lost to stalls and slower steps.
 
-    A step that follows a snapshot is held against its two neighbours, as the machine's mood drifts.
+    The machine's speed drifts, so a step after a snapshot is compared with its two neighbours.
     """
     stalled, slowed = [], []
     for run in runs:
@@ -73,13 +77,13 @@ def cost_of_snapshots(runs: Sequence[Lines]) -> tuple[int, float, float]:
     return len(stalled), sum(stalled) / total, len(stalled) * mean(slowed) / total
 
 
-def snapshots(crew: Crew, turns: int, seconds: float) -> Iterator[list[Any]]:
+def snapshots(pool: WorkerPool, turns: int, seconds: float) -> Iterator[list[Any]]:
     for name, (fields, seq_len, longer) in MODELS.items():
         runs: dict[bool, list[Lines]] = {True: [], False: []}
-        with llama_job(fields, 16, seq_len, train__steps=10**6) as job:
+        with llama_spec(fields, 16, seq_len, train__steps=10**6) as spec:
             for turn in range(turns):
                 for room in (True, False) if turn % 2 else (False, True):
-                    runs[room].append(train(crew, job, longer * seconds, has_host_room=room))
+                    runs[room].append(train(pool, spec, longer * seconds, snapshots_fit=room))
         count, stalled, slowed = cost_of_snapshots(runs[True])
         ratios = sorted(pace(on) / pace(off) for on, off in zip(*runs.values(), strict=True))
         spread = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
@@ -91,14 +95,16 @@ def snapshots(crew: Crew, turns: int, seconds: float) -> Iterator[list[Any]]:
         ]
 
 
-def checkpoints(crew: Crew, seconds: float) -> Iterator[list[str]]:
+def checkpoints(pool: WorkerPool, seconds: float) -> Iterator[list[str]]:
     for name, (fields, seq_len, longer) in MODELS.items():
-        with llama_job(fields, 16, seq_len, train__steps=10**6) as job:
-            job = replace(job, config=changed(job.config, {"checkpoint.every_steps": SAVE_EVERY}))
+        with llama_spec(fields, 16, seq_len, train__steps=10**6) as spec:
+            spec = replace(
+                spec, config=with_overrides(spec.config, {"checkpoint.every_steps": SAVE_EVERY})
+            )
             runs = [
-                train(crew, job, longer * seconds, has_host_room=room) for room in (True, False)
+                train(pool, spec, longer * seconds, snapshots_fit=room) for room in (True, False)
             ]
-        # All the stalls from one save to the next, with any snapshot's.
+        # Add up all stalls from one save to the next, including those of snapshots.
         behind, blocking = (
             median(
                 sum(gaps[n] for n in range(step, step + SAVE_EVERY))
@@ -119,14 +125,14 @@ def main() -> None:
     with EmbeddedCluster() as cluster:
         for _ in range(2):
             cluster.add_node(1)
-        with attached(cluster), Crew() as crew:
-            nodes = Inventory(load_config(), (), list).take().nodes
-            crew.holders.ensure(node.id for node in nodes)
-            assert not crew.staff(nodes)
+        with attached(cluster), WorkerPool() as pool:
+            nodes = NodeDiscovery(load_config(), (), list).validate().nodes
+            pool.stores.ensure(node.id for node in nodes)
+            assert not pool.ensure_ready(nodes)
             header = ["Parameters", "Snapshots", "Stalls", "Slowing", "In all", "With over without"]
-            print_table("Snapshots", header, snapshots(crew, args.turns, args.seconds))
+            print_table("Snapshots", header, snapshots(pool, args.turns, args.seconds))
             header = ["Parameters", "Background, ms", "Blocking, ms", "Ratio", "Time a step, ratio"]
-            print_table("A checkpoint's stall", header, checkpoints(crew, 2 * args.seconds))
+            print_table("A checkpoint's stall", header, checkpoints(pool, 2 * args.seconds))
 
 
 if __name__ == "__main__":

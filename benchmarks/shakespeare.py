@@ -1,4 +1,4 @@
-"""Pre-training with nanoGPT's CPU settings: `python -m benchmarks.shakespeare input.txt`.
+"""Pre-trains with nanoGPT's CPU settings: `python -m benchmarks.shakespeare input.txt`.
 
 The file is Tiny Shakespeare, from karpathy/char-rnn. The settings and the loss to beat are those of
 nanoGPT's README.
@@ -14,7 +14,8 @@ from orchestrator import load_config, train
 
 NANOGPT_LOSS = 1.88
 SETTINGS = [
-    *("model=tiny", "model.architecture.initializer_range=0.02"),  # nanoGPT's sizes, as a Llama
+    # This is a Llama with nanoGPT's sizes.
+    *("model=tiny", "model.architecture.initializer_range=0.02"),
     *("data.seq_len=64", "data.eval_fraction=0.1", "train.global_batch=12", "train.steps=2000"),
     *("optim.lr=1e-3", "optim.min_lr=1e-4", "optim.warmup_steps=100", "optim.betas=[0.9,0.99]"),
     *("train.eval_every_steps=500", "strategy=ddp", "cluster.nodes=1", "cluster.gpus_per_node=2"),

@@ -1,6 +1,6 @@
-"""A stand-in for Ray and for the workers, under which the real driver can lead thousands of ranks.
+"""This module simulates Ray and the workers, so that the real driver can run thousands of ranks.
 
-Calls are answered at once and in this process, so Ray's own cost for each is not in any time.
+Calls are answered at once and in this process, so no measured time includes Ray's overhead.
 """
 
 import time
@@ -14,15 +14,21 @@ from unittest.mock import patch
 
 import ray
 
-from orchestrator.cluster import rescue, watch
-from orchestrator.cluster.holders import Holder
-from orchestrator.cluster.orders import Ending, Orders, Pulse, Seat
-from orchestrator.control import staffing
-from orchestrator.engine.job import Ready, Report, Stepped
-from orchestrator.state.ledger import Extent, Moment, Part, Whole
-from orchestrator.state.manifest import Progress
+from orchestrator.cluster import health
+from orchestrator.cluster.nodes import discovery
+from orchestrator.cluster.snapshots import recovery
+from orchestrator.cluster.snapshots.store import SnapshotStoreActor
+from orchestrator.protocol.reports import Report, StateRestored, StepFinished
+from orchestrator.protocol.worker import Heartbeat, RankAssignment, TrainRequest, WorkerResult
+from orchestrator.state.manifest import TrainState
+from orchestrator.state.snapshot_index import (
+    ShardMetadata,
+    SnapshotChunk,
+    SnapshotManifest,
+    SnapshotVersion,
+)
 
-BOXES_OF_A_RANK = 60
+SHARDS_PER_RANK = 60
 STEP_SECONDS = 0.5
 
 
@@ -70,41 +76,50 @@ class Worker:
     def listen(self) -> str:
         return "nowhere"
 
-    def pulse(self) -> Pulse:
-        return Pulse()
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat()
 
-    def warm(self, *_: Any) -> None:
+    def warm_up(self, *_: Any) -> None:
         return
 
-    signal = rest = end_reports = warm
+    signal = release_gpu = end_reports = warm_up
 
-    def cut(self, _generation: int) -> None:
+    def abort(self, _generation: int) -> None:
         self.training.ready_at = 0.0
 
-    def train(self, seat: Seat, orders: Orders, vault: list[str]) -> Call:
-        """Its one snapshot is of the plan's first step."""
+    def train(self, assignment: RankAssignment, request: TrainRequest, replicas: list[str]) -> Call:
+        """Stores a single snapshot, of the generation's first step, and trains until aborted."""
         world = self._world
-        self._step = first = orders.origin.moment.step if isinstance(orders.origin, Whole) else 0
-        self._news: list[Report] = [Ready(first)]
-        boxes = (Extent(f"w{n}", (1,), (seat.rank,), (1,)) for n in range(BOXES_OF_A_RANK))
-        total, moment = BOXES_OF_A_RANK * seat.layout.gpus, Moment(first + 1, seat.generation)
-        with world.not_the_drivers():
-            part = Part(f"{moment} {seat.rank}", moment, tuple(boxes), Progress(first + 1), total)
-            for node in vault:
-                orders.holders[node].body.keep((part, []), moment)
-        world.ranks = seat.layout.gpus
-        self.training = Call(Ending(), float("inf"))
+        self._step = first = (
+            request.origin.version.step if isinstance(request.origin, SnapshotManifest) else 0
+        )
+        self._unsent: list[Report] = [StateRestored(first)]
+        shards = (
+            ShardMetadata(f"w{n}", (1,), (assignment.rank,), (1,)) for n in range(SHARDS_PER_RANK)
+        )
+        total, version = (
+            SHARDS_PER_RANK * assignment.layout.gpus,
+            SnapshotVersion(first + 1, assignment.generation),
+        )
+        with world.untimed():
+            chunk = SnapshotChunk(
+                f"{version} {assignment.rank}", version, tuple(shards), TrainState(first + 1), total
+            )
+            for node in replicas:
+                request.stores[node].body.put((chunk, []), version)
+        world.ranks = assignment.layout.gpus
+        self.training = Call(WorkerResult(), float("inf"))
         return self.training
 
     def reports(self, _generation: int, wait_seconds: float) -> Any:
-        if self._news or not wait_seconds:
-            news, self._news = self._news, []
-            return news
+        if self._unsent or not wait_seconds:
+            reports, self._unsent = self._unsent, []
+            return reports
         self._step += 1
         line = {"step": self._step, "time": time.time(), "loss": 1.0, "gpus": self._world.ranks}
         line |= {"step_seconds": STEP_SECONDS, "tokens_per_second": 1.0, "peak_memory_gib": 1.0}
         line |= {"tokens": 1, "target_tokens": 1, "attended_pairs": 1}
-        return Call([Stepped(line)], time.monotonic() + STEP_SECONDS)
+        return Call([StepFinished(line)], time.monotonic() + STEP_SECONDS)
 
 
 @dataclass
@@ -113,13 +128,14 @@ class World:
     actors: list[Actor] = field(default_factory=list)
     calls: int = 0
     ranks: int = 0
-    own_seconds: float = 0.0
+    simulation_seconds: float = 0.0
 
     @contextmanager
-    def not_the_drivers(self) -> Iterator[None]:
+    def untimed(self) -> Iterator[None]:
+        """Leaves the time of the block out of the driver's time."""
         started = time.thread_time()
         yield
-        self.own_seconds += time.thread_time() - started
+        self.simulation_seconds += time.thread_time() - started
 
     def kill_node(self, node: str) -> None:
         self.living.remove(node)
@@ -129,7 +145,7 @@ class World:
     def _remote(self, **_: Any) -> Callable[[type], Any]:
         def options(kind: type, scheduling_strategy: Any, **_: Any) -> Any:
             def remote(*_: Any) -> Actor:
-                body = Holder() if kind is Holder else Worker(self)
+                body = SnapshotStoreActor() if kind is SnapshotStoreActor else Worker(self)
                 self.actors.append(Actor(self, scheduling_strategy.node_id, body))
                 return self.actors[-1]
 
@@ -162,8 +178,8 @@ class World:
         }
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(ray, **fakes, kill=lambda _: None, nodes=list))
-            stack.enter_context(patch.object(staffing, "ask_autoscaler"))
-            for module in (watch, rescue):
+            stack.enter_context(patch.object(discovery, "request_gpus"))
+            for module in (health, recovery):
                 living = partial(dict.fromkeys, self.living)
-                stack.enter_context(patch.object(module, "living_nodes", living))
+                stack.enter_context(patch.object(module, "alive_nodes", living))
             yield

@@ -1,7 +1,7 @@
-"""Whether recoveries leak: `python -m benchmarks.soak`.
+"""Checks whether recoveries leak memory, threads or files: `python -m benchmarks.soak`.
 
-One run on three nodes has a worker killed on the second and the third in turn, and grows back each
-time. The driver, and the worker and the holder on the first node, live through all of it.
+One run trains on three nodes. Its workers on the second and the third node are killed in turn, and
+it grows back each time. The driver and the first node's worker and snapshot store are measured.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tests.support.runs import save_model
 
 
 def usage(process: psutil.Process) -> str:
-    """Without Ray's object store, whose shared pages count for whoever has touched them."""
+    """Describes a process's resources. Ray's shared object store is left out of its memory."""
     memory = process.memory_info()
     mib = (memory.rss - memory.shared) / 2**20
     return f"{mib:,.0f}, {process.num_threads()}, {process.num_fds()}"
@@ -38,8 +38,10 @@ def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> Iterator[list
             if not done:
                 worker = psutil.Process(pids[nodes[0]])
                 beside = worker.parent().children()
-                holder = next(p for p in beside if "ray::Holder" in "".join(p.cmdline()))
-                watched = [psutil.Process(run.process.pid), worker, holder]
+                store_actor = next(
+                    p for p in beside if "ray::SnapshotStoreActor" in "".join(p.cmdline())
+                )
+                watched = [psutil.Process(run.process.pid), worker, store_actor]
             if done % 10 == 0:
                 yield [done, *map(usage, watched)]
             if done < recoveries:
@@ -53,7 +55,7 @@ def soak(root: Path, cluster: EmbeddedCluster, recoveries: int) -> Iterator[list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recoveries", type=int, default=50)
-    header = ["Recoveries", "The driver", "A worker", "A holder"]
+    header = ["Recoveries", "The driver", "A worker", "A snapshot store"]
     with tempfile.TemporaryDirectory() as folder, EmbeddedCluster() as cluster:
         rows = soak(Path(folder), cluster, parser.parse_args().recoveries)
         print_table("MiB of memory, threads and open files", header, rows)

@@ -1,8 +1,8 @@
-"""A replay of spot nodes coming and going, beside Ray Train: `python -m benchmarks.spot TRACE.csv`.
+"""Replays a trace of spot nodes beside Ray Train: `python -m benchmarks.spot TRACE.csv`.
 
-The trace is scaled down to four nodes of one worker, and sped up to a loss a minute. Each contender
-has a cluster of its own, and the clock starts at its first step. Goodput is the time of the steps
-that were kept, over the wall time.
+The trace is scaled down to four nodes of one worker, and sped up so that one node is lost each
+minute on average. Each contender has its own cluster, and the clock starts at its first step.
+Goodput is the time spent on steps that were kept, divided by the wall time.
 """
 
 import argparse
@@ -32,7 +32,7 @@ NODES, SECONDS_BETWEEN_FAULTS = 4, 60
 
 @contextmanager
 def training(words: list[str], folder: Path, nodes: int) -> Iterator[tuple[Any, list[str]]]:
-    """Gives the cluster and its nodes, once the first step is made."""
+    """Starts a run, and yields the cluster and its nodes once the first step is finished."""
     with EmbeddedCluster() as cluster, folder.with_suffix(".log").open("w") as log:
         living = [cluster.add_node(1) for _ in range(nodes)]
         env = os.environ | cluster.environment | {"RAY_ADDRESS": cluster.address}
@@ -69,7 +69,7 @@ def peer(folder: Path, every: int) -> list[str]:
 
 
 def best_interval(folder: Path, nodes: int) -> int:
-    """In steps, by Young's rule from what a save and a step take here."""
+    """Returns the steps between saves that Young's formula gives for this machine."""
     with training(peer(folder, 5), folder, nodes):
         wait_until(lambda: len(curve(folder)) > 60, "some saves", pause=1)
     save = median(filter(None, (line["save_seconds"] for line in curve(folder))))

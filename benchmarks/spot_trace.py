@@ -1,4 +1,4 @@
-"""A trace of spot nodes, with lines of `milliseconds,add or remove,node`."""
+"""Reads a trace of spot nodes, whose lines are `milliseconds,add or remove,node`."""
 
 import csv
 from itertools import groupby, pairwise
@@ -9,15 +9,15 @@ from typing import NamedTuple
 class Change(NamedTuple):
     seconds: float
     nodes: int
-    """That there are from then on."""
+    """This is the number of nodes after the change."""
 
 
 def read_trace(path: Path) -> list[Change]:
     changes, nodes = [], 0
     with path.open(newline="", encoding="utf-8-sig") as file:
-        for moment, lines in groupby(filter(None, csv.reader(file)), key=lambda line: line[0]):
+        for version, lines in groupby(filter(None, csv.reader(file)), key=lambda line: line[0]):
             nodes += sum({"add": 1, "remove": -1}[line[1]] for line in lines)
-            changes.append(Change(int(moment) / 1000, nodes))
+            changes.append(Change(int(version) / 1000, nodes))
     return changes
 
 
@@ -26,7 +26,10 @@ def losses(changes: list[Change]) -> list[Change]:
 
 
 def scaled_down(changes: list[Change], most_nodes: int, faults: int) -> list[Change]:
-    """Its start, up to the loss after so many, in so many minutes. The last only marks the end."""
+    """Returns the start of the trace, with `faults` node losses in `minutes` minutes.
+
+    One more loss is included, which only marks the end.
+    """
     share, small = most_nodes / max(change.nodes for change in changes), list[Change]()
     for seconds, nodes in changes:
         if not small or small[-1].nodes != max(round(nodes * share), 1):

@@ -1,7 +1,7 @@
-"""From the command to the first step, and the steps after it, beside Ray Train.
+"""Times the start of a run and its steps, beside Ray Train: `python -m benchmarks.start_up`.
 
-`python -m benchmarks.start_up`. Both run as whole programs on one cluster of 2 nodes, in turns.
-Ours takes its snapshots and writes its logs. Neither saves a checkpoint.
+Both run as whole programs on one cluster of 2 nodes, in turns. Ours takes its snapshots and writes
+its logs. Neither saves a checkpoint.
 """
 
 import argparse
@@ -26,7 +26,7 @@ SETTLING_SECONDS = 4
 
 
 def timed(words: list[str], folder: Path, env: dict[str, str], steps: int) -> tuple[float, float]:
-    """Seconds to the first step's end, and for each later one by the clock."""
+    """Returns the seconds until the first step ends, and the wall time of each later step."""
     folder.mkdir()
     started, metrics = time.time(), folder / "metrics.jsonl"
     with folder.with_suffix(".log").open("w") as log:

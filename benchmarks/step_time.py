@@ -1,7 +1,7 @@
-"""The time of a step beside the bare tools: `python -m benchmarks.step_time [ddp zero1 ...]`.
+"""Times a step beside plain torch and DeepSpeed: `python -m benchmarks.step_time [ddp zero1 ...]`.
 
-The contenders of one kind live in the same processes and take turns, a step each, so that the
-machine's mood falls on all alike. Every step has the same rows.
+The contenders of one kind run in the same processes and take turns, one step each, so that a drift
+in the machine's speed affects them all alike. Every step has the same rows.
 """
 
 import argparse
@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.harness import LARGE, llama_job, print_table
-from orchestrator.data.sequences import Sequences
-from orchestrator.engine.job import Job
-from orchestrator.engine.trainer import Requests, Trainer
+from benchmarks.harness import LARGE, llama_spec, print_table
+from orchestrator.data.sequences import PackedDataset
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.spec import TrainSpec
 from strategies import Layout
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
 ROWS, SEQ_LEN, WARM_UP = 16, 128, 2
-Peer = Callable[[Job, Grid, Tensor], peers.Step]
+Peer = Callable[[TrainSpec, ParallelDims, Tensor], peers.Step]
 _layout = partial(layout, LARGE["num_hidden_layers"])
 RACES: dict[str, tuple[Layout, dict[str, Peer]]] = {
     "ddp": (
@@ -51,16 +51,16 @@ RACES: dict[str, tuple[Layout, dict[str, Peer]]] = {
 }
 
 
-def all_rows(job: Job, grid: Grid) -> Tensor:
-    rows = Sequences(job.tokens).batch(1, job.config.train.global_batch, 0)
+def all_rows(spec: TrainSpec, grid: ParallelDims) -> Tensor:
+    rows = PackedDataset(spec.tokens).batch(1, spec.config.train.global_batch, 0)
     return torch.from_numpy(np.stack([row.ids for row in rows])).long().to(grid.device)
 
 
-def race(grid: Grid, job: Job, kind: str, rounds: int) -> dict[str, list[float]]:
-    trainer, ids = Trainer(job, grid), all_rows(job, grid)
+def race(grid: ParallelDims, spec: TrainSpec, kind: str, rounds: int) -> dict[str, list[float]]:
+    trainer, ids = Trainer(spec, grid), all_rows(spec, grid)
     trainer.restore(None)
-    contenders: dict[str, peers.Step] = {"ours": lambda: trainer.step(Requests())}
-    contenders |= {name: peer(job, grid, ids) for name, peer in RACES[kind][1].items()}
+    contenders: dict[str, peers.Step] = {"ours": lambda: trainer.step(ControlFlags())}
+    contenders |= {name: peer(spec, grid, ids) for name, peer in RACES[kind][1].items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(WARM_UP + rounds):
         for name, step in contenders.items():
@@ -71,9 +71,9 @@ def race(grid: Grid, job: Job, kind: str, rounds: int) -> dict[str, list[float]]
     return {name: times[WARM_UP:] for name, times in seconds.items()}
 
 
-def rows(job: Job, kinds: list[str], rounds: int) -> Iterator[list[Any]]:
+def rows(spec: TrainSpec, kinds: list[str], rounds: int) -> Iterator[list[Any]]:
     for kind in kinds:
-        seconds = on_ranks(RACES[kind][0], race, job, kind, rounds, timeout=3600)[0]
+        seconds = on_ranks(RACES[kind][0], race, spec, kind, rounds, timeout=3600)[0]
         ours = seconds.pop("ours")
         for peer, theirs in seconds.items():
             low, middle, high = quantiles(b / a for a, b in zip(ours, theirs, strict=True))
@@ -86,9 +86,9 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=list(RACES))
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    with llama_job(LARGE, ROWS, SEQ_LEN) as job:
+    with llama_spec(LARGE, ROWS, SEQ_LEN) as spec:
         header = ["Ours", "Peer", "Ours, s", "Peer, s", "Our speed over the peer's (quartiles)"]
-        print_table("Step time on 2 ranks in fp32", header, rows(job, args.kinds, args.rounds))
+        print_table("Step time on 2 ranks in fp32", header, rows(spec, args.kinds, args.rounds))
 
 
 if __name__ == "__main__":

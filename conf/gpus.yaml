@@ -1,8 +1,9 @@
-# The GPUs that the planner knows. For more, or for other figures, write a file like this one and
-# name it in `cluster.catalogue`. docs/planner.md says what each field means.
+# This catalogue describes GPU types to the planner. To add or replace one, write a file in the
+# same format and set `cluster.catalogue` to its path. docs/planner.md explains the fields.
 #
-# These are the makers' figures, dense (no sparsity). NVLink counts both directions, and PCIe one.
-# `network_gbps` is no property of a GPU: it is what is assumed for each, until it is given or measured.
+# The numbers are the manufacturer's, without sparsity. NVLink bandwidth is the sum of both
+# directions, and PCIe bandwidth is one direction. `network_gbps` is not a property of the GPU: it
+# is the network bandwidth per GPU that the planner assumes unless that is configured or measured.
 t4:
   product: T4
   memory_gb: 16
@@ -55,7 +56,7 @@ l40s:
 rtx6000_ada:
   product: RTX 6000 Ada
   memory_gb: 48
-  tensor_tflops: 364  # derived
+  tensor_tflops: 364  # This is derived from other published numbers.
   memory_gb_s: 960
   cuda_cores: 18176
   tensor_cores: 568

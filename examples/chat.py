@@ -1,4 +1,4 @@
-"""Talks to a model that a run has tuned: python examples/chat.py runs/chat/model QUESTION"""
+"""Asks a fine-tuned model a question: python examples/chat.py runs/chat/model QUESTION"""
 
 import logging
 import sys

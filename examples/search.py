@@ -19,8 +19,8 @@ FOLDER = Path("runs/search").resolve()
 
 
 def trial(chosen: dict[str, float], overrides: list[str]) -> dict[str, float]:
-    own = [f"optim.lr={chosen['lr']}", f"run.dir={FOLDER / str(chosen['lr'])}"]
-    result = train(load_config([*SETTINGS, *overrides, *own]))
+    keys = [f"optim.lr={chosen['lr']}", f"run.dir={FOLDER / str(chosen['lr'])}"]
+    result = train(load_config([*SETTINGS, *overrides, *keys]))
     last = (result.run_dir / "metrics.jsonl").read_text().splitlines()[-1]
     return {"eval_loss": json.loads(last)["eval_loss"]}
 

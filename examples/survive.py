@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.cluster.embedded import EmbeddedCluster
 
-STEPS_BETWEEN_FAULTS, PATIENCE_SECONDS = 15, 300
+STEPS_BETWEEN_FAULTS, TIMEOUT_SECONDS = 15, 300
 
 
 def lines(path: Path) -> list[dict]:
@@ -23,14 +23,14 @@ def lines(path: Path) -> list[dict]:
 
 
 def train_on(gpus: int, run: subprocess.Popen, folder: Path) -> list[dict]:
-    """Waits for some steps on so many GPUs, and returns their workers."""
-    start, deadline = len(lines(folder / "metrics.jsonl")), time.monotonic() + PATIENCE_SECONDS
+    """Waits until the run has made some steps on this many GPUs, and returns its workers."""
+    start, deadline = len(lines(folder / "metrics.jsonl")), time.monotonic() + TIMEOUT_SECONDS
     while True:
         steps = [line for line in lines(folder / "metrics.jsonl")[start:] if line["gpus"] == gpus]
         if len(steps) >= STEPS_BETWEEN_FAULTS:
             break
         if run.poll() is not None or time.monotonic() > deadline:
-            sys.exit(f"The run did not get going on {gpus} GPUs.")
+            sys.exit(f"The run made no progress on {gpus} GPUs.")
         time.sleep(0.2)
     return [event for event in lines(folder / "events.jsonl") if "workers" in event][-1]["workers"]
 
@@ -41,7 +41,7 @@ def announce(text: str) -> None:
 
 def main(folder: Path, cluster: EmbeddedCluster) -> None:
     announce(
-        "A run with no end starts on 2 nodes. It will meet three changes, and then be stopped."
+        "A run with no end starts on 2 nodes. It is stopped after three changes to its cluster."
     )
     first, _ = cluster.add_node(2), cluster.add_node(2)
     overrides = ["strategy=dp_pp", "strategy.zero=1", "train.steps=100000", f"run.dir={folder}"]
@@ -65,7 +65,7 @@ def main(folder: Path, cluster: EmbeddedCluster) -> None:
         run.terminate()
         run.wait()
     made = [line["step"] for line in lines(folder / "metrics.jsonl")]
-    print(f"\nOf {max(made)} steps, {len(made) - max(made)} had to be made twice.")
+    print(f"\nOf {max(made)} steps, {len(made) - max(made)} had to be redone.")
 
 
 if __name__ == "__main__":

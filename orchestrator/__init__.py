@@ -1,9 +1,10 @@
 """Trains Hugging Face language models on a Ray cluster whose GPUs come and go.
 
-    config = load_config(["+strategy=dp_pp_tp_zero1", "train.steps=20"])
+    config = load_config(["strategy=dp_pp_tp_zero1", "train.steps=20"])
     result = train(config)
 
-Importing this package loads neither torch, Ray nor Hydra.
+The functions here raise `UserError` for a mistake in the config, the data or the cluster's setup.
+Each imports its command when it is called, so importing this package loads no torch, Ray or Hydra.
 """
 
 from collections.abc import Sequence
@@ -11,13 +12,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.common.secrets import secrets_hidden
 from orchestrator.config.schema import Config
 from orchestrator.record.result import Result, RunFailed
 from strategies import UserError
 
 if TYPE_CHECKING:
+    from orchestrator.commands.autotune import Trial
     from orchestrator.commands.doctor.diagnosis import Diagnosis
-    from orchestrator.control.autotune import Trial
+    from orchestrator.commands.evaluate import Evaluation
+    from orchestrator.config.user_keys import Argument
     from orchestrator.planner.plan import Plan
 
 __all__ = [
@@ -27,6 +31,7 @@ __all__ = [
     "UserError",
     "autotune",
     "doctor",
+    "evaluate",
     "export",
     "load_config",
     "plan",
@@ -36,14 +41,17 @@ __all__ = [
 ]
 
 
+@secrets_hidden()
 def load_config(
-    overrides: Sequence[str] = (),
+    overrides: "Argument | Sequence[Argument]" = (),
     *,
     config_dir: str | PathLike[str] | None = None,
     config_name: str | None = None,
 ) -> Config:
-    """The checked config that these command-line overrides give. Raises `UserError`.
+    """Returns the validated config for a list of overrides such as "train.steps=20".
 
+    `overrides` may also be a dict of keys, nested or dotted, or the path of a YAML file. A list may
+    have a file first, and then dicts and overrides that change its keys.
     If `run.dir` names an earlier run, the overrides apply to that run's config.
     """
     from orchestrator.config.compose import compose_config
@@ -51,54 +59,70 @@ def load_config(
     return compose_config(overrides, config_dir, config_name)
 
 
+@secrets_hidden()
 def train(config: Config) -> Result:
-    """Trains until the run is done or is asked to stop. Raises `UserError` or `RunFailed`."""
-    from orchestrator.control.run import run
+    """Trains until the run is done or is asked to stop. Raises `RunFailed` if it cannot recover."""
+    from orchestrator.commands.train import run
 
     return run(config)
 
 
+@secrets_hidden()
 def plan(config: Config) -> "Plan":
-    """The layout that `train` would choose, with its estimates. Raises `UserError`."""
-    from orchestrator.control import planning
+    """Returns the layout that `train` would choose, with its estimated memory and step time."""
+    from orchestrator.commands.plan import plan
 
-    return planning.plan(config)
+    return plan(config)
 
 
+@secrets_hidden()
 def autotune(config: Config, *, quiet: bool = False) -> list["Trial"]:
-    """Times the planner's best layouts, and returns the fastest first. Raises as `train` does."""
-    from orchestrator.control import autotune
+    """Times the best layouts, and returns them fastest first. Raises `RunFailed` if all fail."""
+    from orchestrator.commands import autotune
     from orchestrator.record.display import Display
 
     return autotune.autotune(config, Display(quiet=quiet))
 
 
+@secrets_hidden()
 def doctor(config: Config, *, quiet: bool = False) -> "Diagnosis":
-    """Checks the cluster's GPUs, links and storage. Raises `UserError` if it cannot attach."""
+    """Checks the cluster's GPUs, network and storage. Problems are returned, and not raised."""
     from orchestrator.commands.doctor.command import diagnose
 
     return diagnose(config, quiet=quiet)
 
 
+@secrets_hidden()
 def prepare(config: Config, *, quiet: bool = False) -> Path:
-    """Tokenises the data, unless that is done, and returns its cache. Raises `UserError`."""
-    from orchestrator.control import offline
+    """Tokenises the data unless it is cached already, and returns the cache's folder."""
+    from orchestrator.commands.prepare import prepare
     from orchestrator.record.display import Display
 
-    return offline.prepare(config, Display(quiet=quiet))
+    return prepare(config, Display(quiet=quiet))
 
 
+@secrets_hidden()
+def evaluate(config: Config, *, quiet: bool = False) -> "Evaluation":
+    """Returns the held-out loss of the run in `run.dir`, or else that of the config's model."""
+    from orchestrator.commands.evaluate import evaluate
+    from orchestrator.record.display import Display
+
+    return evaluate(config, Display(quiet=quiet))
+
+
+@secrets_hidden()
 def export(config: Config, *, quiet: bool = False) -> Path:
-    """Writes the run's model/ from its newest checkpoint, and returns it. Raises `UserError`."""
-    from orchestrator.control import offline
+    """Converts the checkpoint of `export.step` to a Hugging Face model, and returns its folder."""
+    from orchestrator.commands.export import export
     from orchestrator.record.display import Display
 
-    return offline.export(config, Display(quiet=quiet))
+    return export(config, Display(quiet=quiet))
 
 
+@secrets_hidden()
 def report(config: Config, *, quiet: bool = False) -> Path:
-    """Writes the run's report.html, and returns it. Raises `UserError`."""
-    from orchestrator.control import offline
+    """Writes the run's report.html, and returns its path."""
+    from orchestrator.commands.report import report
     from orchestrator.record.display import Display
 
-    return offline.report(config, Display(quiet=quiet))
+    return report(config, Display(quiet=quiet))

@@ -4,5 +4,6 @@ import sys
 from orchestrator.cli.main import main
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # importing torch makes millions of objects, and all of them stay
+    # Importing torch creates millions of long-lived objects, so frequent collections waste time.
+    gc.set_threshold(100_000)
     sys.exit(main(sys.argv[1:]))

@@ -1,12 +1,14 @@
-"""Ways to split an unmodified `transformers` model over GPUs. Start reading at `compose`.
+"""This package splits an unmodified `transformers` model over GPUs. Start reading at `compose`.
 
-What is exported here needs only the standard library.
+The names that it exports need only the standard library.
 """
 
+from strategies import released
 from strategies.errors import UserError
 from strategies.layout import Layout
 
-__all__ = ["IGNORED", "Layout", "UserError"]
+__all__ = ["IGNORE_INDEX", "Layout", "UserError"]
 
-IGNORED = -100
-"""The label of a token that is no target."""
+IGNORE_INDEX = -100  # A token with this label is left out of the loss.
+
+released.install()

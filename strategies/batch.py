@@ -1,46 +1,46 @@
-"""Rows of tokens as a stage takes them."""
+"""This module pads rows of tokens into the micro-batches that a stage takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import IGNORED
-from strategies.compiler_internals import mark_dynamic
-from strategies.grid import Grid
+from strategies import IGNORE_INDEX
+from strategies.grid import ParallelDims
+from strategies.torch_internals import mark_dynamic
+
+if TYPE_CHECKING:
+    from strategies.kv_cache import KVCache
 
 MIN_BUCKET = 128
 
 
 @dataclass(frozen=True)
-class Documents:
-    """Where the documents of a micro-batch begin and end. Padding belongs to the one before it."""
+class DocumentBounds:
+    """This says where a micro-batch's documents begin. Padding is part of a row's last one."""
 
-    positions: Tensor
-    """Shape [rows, tokens]: each token's index in its document."""
+    positions: Tensor  # This is each token's index in its document, with shape [rows, tokens].
     cu_seqlens: Tensor
-    """Shape [documents + 1], in int32: the bounds among the tokens of all rows, laid end to end."""
+    """These are the documents' bounds in the concatenated rows, as int32 [documents + 1]."""
     max_seqlen: Tensor
-    """Shape [length of the longest document, 0]. A compiled layer would recompile for each new
-    value of an int, whereas a tensor's size can be dynamic."""
-    seq_len: int
-    """No row of the run is longer than this, apart from its padding."""
-    packed: bool
-    """If it is false, each row is one document."""
-    flash: bool = False
-    """Whether FlashAttention runs on this device and in this dtype."""
+    """This empty tensor has the shape [length of the longest document, 0]. A compiled layer would
+    recompile for each new value of an int, whereas a tensor's size can be dynamic."""
+    seq_len: int  # No row of the run is longer than this, apart from its padding.
+    packed: bool  # If this is false, each row is a single document.
+    flash: bool = False  # This says whether FlashAttention supports the device and dtype.
+    cache: "KVCache | None" = None  # If set, each row continues the tokens in this cache.
 
     @classmethod
-    def of(cls, positions: Tensor, seq_len: int, *, packed: bool) -> "Documents":
+    def of(cls, positions: Tensor, seq_len: int, *, packed: bool) -> "DocumentBounds":
         starts = positions.flatten().eq(0).nonzero()[:, 0]
         bounds = F.pad(starts, (0, 1), value=positions.numel()).int()
         longest = max(int(bounds.diff().max()), 2)  # torch.compile specialises on sizes below 2.
         return cls(positions, bounds, torch.empty(longest, 0), seq_len, packed)
 
-    def to(self, device: torch.device) -> "Documents":
+    def to(self, device: torch.device) -> "DocumentBounds":
         return replace(
             self,
             positions=to_device(self.positions, device),
@@ -48,26 +48,23 @@ class Documents:
             max_seqlen=mark_dynamic(torch.empty_like(self.max_seqlen, device=device)),
         )
 
-    def with_flash(self, flash: bool) -> "Documents":
-        return replace(self, flash=flash)
-
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """`labels[r, t]` is what follows `ids[r, t]`, or -100 where nothing counts."""
+    """A micro-batch holds whole padded rows, even under CP. Its tensors are [rows, tokens]."""
 
     ids: Tensor
-    documents: Documents
-    labels: Tensor
-    real: Tensor
-    """False on padding."""
-    seed: int = 0
-    """For dropout."""
+    documents: DocumentBounds
+    labels: Tensor  # Each label is the token after one of `ids`, or -100 if it is not a target.
+    padding_mask: Tensor  # This is true for real tokens, and false for padding.
+    dropout_seed: int = 0
     targets: Tensor | None = None
-    """Shape [2, n]: the flat index and the label of each target token on this rank. It is built on
-    the CPU, because `nonzero()` on a GPU forces a sync."""
-    scale: float = 1.0
-    """What the sum of the targets' losses counts in the step."""
+    """This [2, n] tensor has the flat index and the label of each target token on this rank. It is
+    built on the CPU, because `nonzero()` on a GPU forces a sync."""
+    logprob_weight: float | None = None
+    """This is the gradient that each target's log-probability will get, if that is known before
+    the forward pass. The fused head then returns only their sum."""
+    wants_logits: bool = False  # If true, the fused head returns the logits of the targets.
 
     @classmethod
     def padded(
@@ -79,52 +76,51 @@ class MicroBatch:
         packed: bool = False,
         min_length: int = 2,
     ) -> "MicroBatch":
-        """From rows of ids, positions and labels, or from none. No position reaches `limit`.
+        """Builds a micro-batch on the CPU from (ids, positions, labels) for each row.
 
-        Padding goes at the end, where causal attention keeps it out of sight, up to the `multiple`
-        that holds the longest row. With `packed`, rows are treated as packed even if none is.
+        The length is rounded up to a multiple of `multiple`. Padding goes at the end, where causal
+        attention hides it, and its positions wrap around at `limit`. With no rows, the result is
+        one row of padding. With `packed`, the rows count as packed even if each is one document.
         """
         length = -(-max([min_length, *(len(ids) for ids, _, _ in rows)]) // multiple) * multiple
         ids = torch.zeros(max(len(rows), 1), length, dtype=torch.long)
-        positions, labels, real = ids + torch.arange(length), ids + IGNORED, ids.bool()
+        positions, labels, padding_mask = ids + torch.arange(length), ids + IGNORE_INDEX, ids.bool()
         for number, row in enumerate(rows):
             end = len(row[0])
-            for whole, part in zip((ids, positions, labels), row, strict=True):
-                whole[number, :end] = torch.as_tensor(part)
-            real[number, :end] = True
-            # Counting on, so that padding is not taken for another document and given a mask.
+            for padded, part in zip((ids, positions, labels), row, strict=True):
+                padded[number, :end] = torch.as_tensor(part)
+            padding_mask[number, :end] = True
+            # The positions continue through the padding, so it does not look like a new document.
             positions[number, end:] -= end - 1 - positions[number, end - 1]
         positions %= limit
         packed = packed or not positions.eq(torch.arange(length)).all()
-        return cls(ids, Documents.of(positions, limit, packed=packed), labels, real)
+        return cls(ids, DocumentBounds.of(positions, limit, packed=packed), labels, padding_mask)
 
     @property
     def positions(self) -> Tensor | None:
-        """None where they simply count up, and the model is left to number them in its own way."""
+        """Returns the position ids of packed rows. For others the model computes them itself."""
         return self.documents.positions if self.documents.packed else None
 
-    def for_rank(self, grid: Grid, seed: int, scale: float) -> "MicroBatch":
-        """On its GPU. The copies do not wait for the work that is queued there."""
-        labels = self.labels.chunk(grid.layout.cp, 1)[grid.position.cp].flatten()
-        places = labels.ne(IGNORED).nonzero()[:, 0]
-        fields = vars(self) | {"targets": torch.stack([places, labels[places]])}
+    def for_rank(self, grid: ParallelDims, dropout_seed: int) -> "MicroBatch":
+        """Returns a copy on the rank's device, with `targets` filled in. It causes no sync."""
+        labels = self.labels.chunk(grid.layout.cp, 1)[grid.coordinate.cp].flatten()
+        indices = labels.ne(IGNORE_INDEX).nonzero()[:, 0]
+        fields = vars(self) | {"targets": torch.stack([indices, labels[indices]])}
         moved: dict[str, Any] = {
             name: to_device(value, grid.device)
             for name, value in fields.items()
             if isinstance(value, Tensor)
         }
         documents = self.documents.to(grid.device)
-        return replace(self, seed=seed, scale=scale, documents=documents, **moved)
+        return replace(self, dropout_seed=dropout_seed, documents=documents, **moved)
 
 
 def bucket(length: int) -> int:
-    """Rounds a length up to one of four in each doubling: 512, 640, 768, 896, 1,024 and so on.
-
-    cuDNN builds a plan for each new length, so a run should have few of them.
-    """
+    """Rounds a length up to one of four sizes per power of two: 512, 640, 768, 896, 1024, ..."""
     step = max(2 ** ((length - 1).bit_length() - 3), MIN_BUCKET)
     return int(-(-length // step) * step)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a CPU tensor to the device, without waiting for the work that is queued there."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

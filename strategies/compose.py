@@ -1,71 +1,75 @@
-"""Applying a `Layout` to a model: the whole order on one screen."""
+"""This module applies a `Layout` to a model. It fixes the order of all the transformations."""
 
 from collections.abc import Container
 from typing import Any
 
 import torch
 
-from strategies import context, expert, linear, recompute, sequence, tensor, vocabulary, zero
-from strategies.grid import Grid
-from strategies.kernels import attention, fp8, head
-from strategies.kernels.compile import compile_layers
+from strategies import recompute
+from strategies.grid import ParallelDims
+from strategies.kernels import attention, fp8, fused_cross_entropy
+from strategies.kernels.compile import apply_compile
 from strategies.kernels.options import KernelOptions
 from strategies.lora import Lora
-from strategies.offload import Store
+from strategies.parallel import context, deferred_wgrad, expert, sequence, tensor, vocabulary, zero
+from strategies.parallel.offload import StateAllocator
 from strategies.stage import Stage
 
 
-def split_stage(
+def parallelize_stage(
     config: Any,
     index: int,
-    grid: Grid,
+    grid: ParallelDims,
     dtype: torch.dtype,
     lora: Lora | None,
     kernels: KernelOptions,
 ) -> Stage:
-    """One stage with its work split. Its parameters are still on the meta device."""
+    """Builds one stage, with all parallelism except DP. Its weights stay on the meta device."""
     layout = grid.layout
-    # Cutting comes first, so that all the rest sees only this stage's layers.
+    # The pipeline cut comes first, so that everything below sees only this stage's layers.
     stage = Stage(config, index, grid, dtype, lora, kernels)
-    if kernels.fused_attention:  # before CP, which wraps the attention that it finds
+    if kernels.fused_attention:  # This precedes CP, which wraps the attention that it finds.
         attention.use_fused_attention(stage.model)
     if layout.pp_schedule == "zero_bubble":
-        stage.owed = {layer: linear.put_off_weight_gradients(layer) for layer in stage.layers}
-    # Hooks nest like brackets. CP is outermost: sequence parallelism slices CP's slice.
+        stage.deferred_wgrads = {
+            layer: deferred_wgrad.defer_weight_gradients(layer) for layer in stage.layers
+        }
+    # A later hook runs inside an earlier one. CP comes first, because SP splits CP's slice further.
     if layout.cp > 1:
-        context.split_context(stage)
+        context.apply_cp(stage)
     if layout.tp > 1:
-        vocabulary.split_vocabulary(stage)
-        tensor.split_layers(stage)
-    expert.split_experts(stage)
-    if layout.sequence_parallel:  # after all cuts, as it sums the gradients of what is left whole
-        sequence.split_between_blocks(stage)
-    if kernels.fp8:  # after the cuts, whose sizes it needs
-        fp8.multiply_in_fp8(stage)
+        vocabulary.apply_vocab_parallel(stage)
+        tensor.apply_tp(stage)
+    expert.apply_ep(stage)
+    # SP follows TP and EP, because it all-reduces the gradients of weights that they left whole.
+    if layout.sequence_parallel:
+        sequence.apply_sp(stage)
+    if kernels.fp8:  # This needs the sizes of the sharded weights.
+        fp8.apply_fp8(stage)
     if kernels.fused_loss and stage.is_last:
-        head.fuse_loss(stage, kernels.fused_loss)
-    if kernels.compile:  # last, as it traces all that the others have put inside the layers
-        compile_layers(stage)
+        fused_cross_entropy.fuse_loss(stage, kernels.fused_loss)
+    if kernels.compile:  # This comes last, as it traces everything that was added to the layers.
+        apply_compile(stage)
     else:
-        recompute.recompute_layers(stage)
+        recompute.apply_recompute(stage)
     return stage
 
 
 def compose(
     config: Any,
-    grid: Grid,
+    grid: ParallelDims,
     dtype: torch.dtype,
-    store: Store,
-    frozen: Container[str],
+    allocator: StateAllocator,
+    unused_params: Container[str],
     lora: Lora | None,
     kernels: KernelOptions,
 ) -> list[Stage]:
-    """This rank's stages of the model, not yet filled with weights. They compute in `dtype`."""
-    own = grid.layout.stages_of(grid.position.pp)
-    stages = [split_stage(config, index, grid, dtype, lora, kernels) for index in own]
-    # ZeRO comes last: it shards whatever the others have left on this rank.
+    """Returns this rank's stages, which compute in `dtype`. Their weights are not yet loaded."""
+    indices = grid.layout.stages_of(grid.coordinate.pp)
+    stages = [parallelize_stage(config, index, grid, dtype, lora, kernels) for index in indices]
+    # DP comes last, because ZeRO shards whatever the other kinds of parallelism left on this rank.
     for stage in stages:
         for weight in stage.weights:
-            weight.parameter.requires_grad &= weight.name not in frozen
-        stage.state = zero.shard(stage, store)
+            weight.parameter.requires_grad &= weight.name not in unused_params
+        stage.grad_reducer = zero.apply_fsdp(stage, allocator)
     return stages

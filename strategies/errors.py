@@ -1,5 +1,5 @@
-"""The error that every layer raises for a request that cannot work."""
+"""This module defines the error that any package raises for a request that cannot work."""
 
 
 class UserError(Exception):
-    """The request is wrong. The message names the cause and the remedy, and needs no traceback."""
+    """This error names a mistake in the user's request and its remedy. It needs no traceback."""

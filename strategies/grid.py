@@ -1,4 +1,4 @@
-"""The ranks of a layout, and the groups in which they talk."""
+"""This module builds the process groups of a layout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from strategies.layout import Layout, Position
+from strategies.layout import Layout, MeshCoordinate
 
 TIMEOUT = timedelta(minutes=30)
-# torch 2.13 has renamed these two.
+# These two functions have new names from torch 2.13 on.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
 class Group:
-    """Some ranks, as one of them sees them. Tensors are joined and split along dimension 0."""
+    """This is a process group and this rank's index in it. Collectives act on dimension 0."""
 
     ranks: tuple[int, ...]
     index: int
@@ -33,22 +33,22 @@ class Group:
         return len(self.ranks)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sums in place."""
+        """Sums the tensor over the group, in place."""
         dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        _all_gather(whole, tensor, group=self.process_group)
-        return whole
+        gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        _all_gather(gathered, tensor, group=self.process_group)
+        return gathered
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        mine = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        _reduce_scatter(mine, tensor, group=self.process_group)
-        return mine
+        local = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        _reduce_scatter(local, tensor, group=self.process_group)
+        return local
 
     def all_to_all(self, tensor: Tensor, send: list[int], receive: list[int]) -> Tensor:
-        """Sends `send[i]` rows to member `i`, and receives `receive[i]` rows from it."""
+        """Sends `send[i]` rows to rank `i` of the group, and receives `receive[i]` rows from it."""
         result = tensor.new_empty(sum(receive), *tensor.shape[1:])
         dist.all_to_all_single(result, tensor, receive, send, group=self.process_group)
         return result
@@ -57,54 +57,57 @@ class Group:
 Partition = tuple[tuple[int, ...], ...]
 
 
-def partitions(layout: Layout) -> dict[str, Partition]:
-    """For each axis, the sets of ranks that talk along it. Ranks with equal keys form a set."""
-    # The members of a CP group hold the same weights, so ZeRO counts them as replicas.
+def group_ranks(layout: Layout) -> dict[str, Partition]:
+    """Returns, for each axis, the groups of ranks that communicate along that axis.
+
+    Each axis has a key function, and ranks with equal keys form a group. `embedding` joins the
+    first and the last stage, for tied weights. ZeRO shards along `shard` and replicates along
+    `replicate`. The `expert_` axes do the same for the experts' weights.
+    """
+    # The ranks of a CP group hold the same weights, so ZeRO counts them as replicas.
     shard = layout.shard * layout.cp if layout.zero else 1
     expert_shard = shard // gcd(layout.shard, layout.ep)
 
-    def replica(p: Position) -> int:
+    def replica(p: MeshCoordinate) -> int:
         return p.dp * layout.cp + p.cp
 
-    def expert_replica(p: Position) -> int:
+    def expert_replica(p: MeshCoordinate) -> int:
         return p.dp // layout.ep * layout.cp + p.cp
 
-    keys: dict[str, Callable[[Position], Hashable]] = {
+    def same_experts(p: MeshCoordinate) -> Hashable:
+        return p.pp, p.tp, p.dp % layout.ep
+
+    keys: dict[str, Callable[[MeshCoordinate], Hashable]] = {
         "world": lambda p: 0,
         "pp": lambda p: p._replace(pp=0),
-        "ends": lambda p: p._replace(pp=p.pp % max(layout.pp - 1, 1)),
+        "embedding": lambda p: p._replace(pp=p.pp % max(layout.pp - 1, 1)),
         "tp": lambda p: p._replace(tp=0),
         "cp": lambda p: p._replace(cp=0),
         "ep": lambda p: p._replace(dp=p.dp // layout.ep),
         "shard": lambda p: (p.pp, p.tp, replica(p) // shard),
         "replicate": lambda p: (p.pp, p.tp, replica(p) % shard),
-        "expert_shard": lambda p: (p.pp, p.tp, p.dp % layout.ep, expert_replica(p) // expert_shard),
-        "expert_replicate": lambda p: (
-            p.pp,
-            p.tp,
-            p.dp % layout.ep,
-            expert_replica(p) % expert_shard,
-        ),
+        "expert_shard": lambda p: (same_experts(p), expert_replica(p) // expert_shard),
+        "expert_replicate": lambda p: (same_experts(p), expert_replica(p) % expert_shard),
     }
 
-    def neighbours(count: int) -> Callable[[Position], Hashable]:
+    def neighbours(count: int) -> Callable[[MeshCoordinate], Hashable]:
         return lambda p: p._replace(tp=p.tp // count)
 
-    # Neighbours in a TP group hold the same KV head when there are too few to go round.
+    # With fewer KV heads than TP ranks, each head is replicated on `n` neighbouring ranks.
     keys |= {f"tp/{n}": neighbours(n) for n in range(2, layout.tp + 1) if layout.tp % n == 0}
 
-    def sets(key: Callable[[Position], Hashable]) -> Partition:
-        found = defaultdict(list)
+    def sets(key: Callable[[MeshCoordinate], Hashable]) -> Partition:
+        ranks_by_key = defaultdict(list)
         for rank in range(layout.gpus):
-            found[key(layout.position(rank))].append(rank)
-        return tuple(map(tuple, found.values()))
+            ranks_by_key[key(layout.position(rank))].append(rank)
+        return tuple(map(tuple, ranks_by_key.values()))
 
     return {axis: sets(key) for axis, key in keys.items()}
 
 
 @dataclass(frozen=True)
-class Grid:
-    """One rank's place in a layout: `grid["tp"]` is its TP group."""
+class ParallelDims:
+    """This class holds one rank's process groups. For example, `grid["tp"]` is its TP group."""
 
     layout: Layout
     rank: int
@@ -112,20 +115,21 @@ class Grid:
     groups: dict[str, Group]
 
     @classmethod
-    def form(cls, layout: Layout, device: torch.device) -> "Grid":
-        """Every rank of the default process group calls this together."""
+    def form(cls, layout: Layout, device: torch.device) -> "ParallelDims":
+        """Creates the groups. Every rank of the default process group must call this method."""
         rank = dist.get_rank()
-        formed: dict[Partition, Group] = {}
-        axes = partitions(layout)
+        by_partition: dict[Partition, Group] = {}
+        axes = group_ranks(layout)
         for partition in dict.fromkeys(axes.values()):
-            mine, _ = dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout=TIMEOUT)
+            rank_lists = [list(ranks) for ranks in partition]
+            local, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=TIMEOUT)
             ranks = next(ranks for ranks in partition if rank in ranks)
-            formed[partition] = Group(ranks, ranks.index(rank), mine)
-        groups = {axis: replace(formed[sets], axis=axis) for axis, sets in axes.items()}
+            by_partition[partition] = Group(ranks, ranks.index(rank), local)
+        groups = {axis: replace(by_partition[sets], axis=axis) for axis, sets in axes.items()}
         return cls(layout, rank, device, groups)
 
     @property
-    def position(self) -> Position:
+    def coordinate(self) -> MeshCoordinate:
         return self.layout.position(self.rank)
 
     def __getitem__(self, axis: str) -> Group:

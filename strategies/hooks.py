@@ -1,6 +1,7 @@
-"""Changing the activation on its way into or out of a module, however the module is called.
+"""This module transforms the activation that enters or leaves an `nn.Module`.
 
-Changes nest like brackets: of two, the later one is nearer to the module.
+The hooks find the activation whether it is passed by position or by keyword. They nest: of two
+hooks on the same side of a module, the one that was added later runs closer to the module.
 """
 
 from collections.abc import Callable
@@ -14,28 +15,31 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _keyword_of_activation(kwargs: dict[str, Any]) -> str:
+def _activation_keyword(kwargs: dict[str, Any]) -> str:
     if "hidden_states" in kwargs:
         return "hidden_states"
     return next(key for key, value in kwargs.items() if isinstance(value, Tensor))
 
 
 def activation_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    activation: Tensor = args[0] if args else kwargs[_keyword_of_activation(kwargs)]
-    return activation
+    return args[0] if args else kwargs[_activation_keyword(kwargs)]
 
 
 def before(module: nn.Module, change: Change) -> None:
+    """Applies `change` to the module's input activation on every call."""
+
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if args:
             return (change(args[0]), *args[1:]), kwargs
-        key = _keyword_of_activation(kwargs)
+        key = _activation_keyword(kwargs)
         return args, kwargs | {key: change(kwargs[key])}
 
     module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def after(module: nn.Module, change: Change) -> None:
+    """Applies `change` to the module's output, or to its first element if it is a tuple."""
+
     def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
         return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
 
@@ -43,14 +47,14 @@ def after(module: nn.Module, change: Change) -> None:
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Changes one module and not its class. Its name, its parameters and its hooks stay.
+    """Replaces the forward of one module, leaving its class, parameters and hooks as they are.
 
     Inside a layer, `forward` must be a function or a method. torch.compile guards on the identity
-    of a `partial`, which would give each layer a graph of its own.
+    of a `partial`, and would therefore compile each layer separately.
     """
     module.forward = forward
 
 
 def uncompiled(function: Function) -> Function:
-    """It runs as it is written, between two parts of a compiled layer."""
+    """Makes a function always run eagerly. Calling it in a compiled layer breaks the graph."""
     return torch.compiler.disable(function)

@@ -1,4 +1,4 @@
-"""The one value that says how a run is split, and the arithmetic of its ranks."""
+"""This module defines `Layout`, which describes how a run is parallelised over its ranks."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
@@ -21,13 +21,17 @@ Feature = Literal[
     "selective",
     "full",
 ]
-"""What is checked on a model before a run relies on it. The last two are kinds of recompute."""
+"""A feature is a way of running a model that is checked for exactness before a run uses it.
+
+`training` is plain data parallelism, `batching` is padded rows, `by_document` is fused attention,
+and `kv_copies` is TP with replicated KV heads. `selective` and `full` are kinds of recompute.
+"""
 
 
-class Position(NamedTuple):
-    """A rank's index along each axis, from the outermost axis to the innermost.
+class MeshCoordinate(NamedTuple):
+    """A coordinate is a rank's index along each axis, from the outermost to the innermost.
 
-    The ranks of a TP group, which talks the most, are consecutive and share a node.
+    TP communicates the most, so it is innermost: its ranks are consecutive and share a node.
     """
 
     pp: int
@@ -38,7 +42,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How the model and the batch are split. No field changes the mathematics of a step."""
+    """A layout says how the model and the batch are split. No field changes a step's result."""
 
     dp: int = 1
     pp: int = 1
@@ -46,15 +50,13 @@ class Layout:
     cp: int = 1
     ep: int = 1
     zero: int = 0
-    shard: int = 1
-    """How many replicas share one copy of the state. Fewer than `dp` is HSDP."""
+    shard: int = 1  # ZeRO shards the state over this many replicas. Fewer than `dp` gives HSDP.
     micro_batch: int = 1
     sequence_parallel: bool = False
     pp_schedule: Schedule = "1f1b"
     recompute: Recompute = "none"
     offload: Offload = "none"
-    stages: tuple[int, ...]
-    """How many layers each stage has. Stage `i` runs on pipeline rank `i % pp`."""
+    stages: tuple[int, ...]  # Stage `i` has `stages[i]` layers, and runs on PP rank `i % pp`.
 
     def __post_init__(self) -> None:
         if self.dp % self.shard or self.dp % self.ep or len(self.stages) % self.pp:
@@ -65,21 +67,20 @@ class Layout:
         return self.dp * self.pp * self.tp * self.cp
 
     @property
-    def slices(self) -> int:
-        """Into how many parts a sequence is cut between layers."""
+    def sequence_shards(self) -> int:
+        """Returns the number of shards into which CP and SP split a sequence between layers."""
         return self.cp * (self.tp if self.sequence_parallel else 1)
 
-    def position(self, rank: int) -> Position:
+    def position(self, rank: int) -> MeshCoordinate:
         rank, tp = divmod(rank, self.tp)
         rank, cp = divmod(rank, self.cp)
         pp, dp = divmod(rank, self.dp)
-        return Position(pp, dp, cp, tp)
+        return MeshCoordinate(pp, dp, cp, tp)
 
     def describe(self, rank: int) -> str:
-        at = self.position(rank)
-        return f"rank {rank}: replica {at.dp}, stage {at.pp}, TP {at.tp}" + f", CP {at.cp}" * (
-            self.cp > 1
-        )
+        pp, dp, cp, tp = self.position(rank)
+        text = f"rank {rank}: replica {dp}, stage {pp}, TP {tp}"
+        return f"{text}, CP {cp}" if self.cp > 1 else text
 
     def layers_of(self, stage: int) -> range:
         first = sum(self.stages[:stage])
@@ -115,6 +116,6 @@ class Layout:
         return f"{split} with {in_use}" if in_use else split
 
 
-def portion(total: int, parts: int, index: int) -> range:
-    """Part `index` of `range(total)`, cut into parts whose lengths differ by at most one."""
+def split_range(total: int, parts: int, index: int) -> range:
+    """Splits `range(total)` into parts whose lengths differ by at most 1, and returns one part."""
     return range(total * index // parts, total * (index + 1) // parts)

@@ -1,61 +1,84 @@
-"""Low-rank adapters, as two more parameters of a projection.
+"""This module adds LoRA adapters to a model, as two extra parameters of each target projection.
 
-They are not modules around it, as `peft`'s are. So every parameter keeps its name, and TP adds an
-adapter's product to the projection's own before the one collective that both need.
+`peft` wraps a projection in another module. Here the projection stays in place, so every parameter
+keeps its name, and TP can reduce the projection's and the adapter's products in one collective.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from strategies import hooks
-from strategies.blocks import output_dim
+from strategies import expert_adapters, hooks, token_rows
+from strategies.parallel.projection import features_of, output_dim
 
-DOWN, UP = "lora_A", "lora_B"
+LORA_A, LORA_B = "lora_A", "lora_B"  # These parameters have shapes [rank, in] and [out, rank].
 
 
 @dataclass(frozen=True)
 class Lora:
+    """This describes everything that a LoRA run trains. All names are full names in the model."""
+
     rank: int
     alpha: float
     dropout: float
-    targets: tuple[str, ...]
-    """The projections, by their whole names."""
+    targets: Sequence[str]  # These projections get an adapter.
+    experts: Sequence[str] = ()  # These 3-D weights get an adapter for each expert.
+    modules: Sequence[str] = ()  # These are trained whole.
+    tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """This maps the embedding and the head to the sorted ids of their trained rows."""
+    ranks: Mapping[str, int] = field(default_factory=dict)  # These override `rank` for a target.
+    alphas: Mapping[str, float] = field(default_factory=dict)
+    rslora: bool = False  # If true, the scale is alpha divided by the square root of the rank.
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def rank_of(self, target: str) -> int:
+        return self.ranks.get(target, self.rank)
+
+    def scale_of(self, target: str) -> float:
+        rank = self.rank_of(target)
+        return self.alphas.get(target, self.alpha) / (rank**0.5 if self.rslora else rank)
 
     def attach(self, model: Any) -> None:
-        """To a skeleton, all of whose own parameters are frozen by this."""
+        """Adds the adapters to a model on the meta device, and freezes what is not trained."""
         model.requires_grad_(False)
-        for projection in map(model.get_submodule, self.targets):
-            dim, shape = output_dim(projection), projection.weight.shape
-            for name, size in {
-                DOWN: (self.rank, shape[1 - dim]),
-                UP: (shape[dim], self.rank),
-            }.items():
-                setattr(projection, name, nn.Parameter(torch.empty(size, device="meta")))
-            projection.lora = self
-            hooks.replace_forward(projection, _adapted(projection))
-        # Recompute, ZeRO and the pipeline all hang their work on the gradient of a layer's input.
-        hooks.after(model.get_input_embeddings(), lambda found: found.requires_grad_().clone())
+        for name in self.modules:
+            for parameter in model.get_submodule(name).parameters():
+                parameter.requires_grad = parameter.is_floating_point()
+        for name in self.targets:
+            self._attach_to(name, model.get_submodule(name))
+        for name in self.experts:
+            path, _, weight = name.rpartition(".")
+            experts = model.get_submodule(path)
+            expert_adapters.attach(experts, weight, self.rank_of(name), self.scale_of(name))
+        token_rows.attach({model.get_submodule(name): ids for name, ids in self.tokens.items()})
+        # Recompute, ZeRO and the pipeline rely on the gradient of each layer's input, so the
+        # output of the frozen embedding must require a gradient.
+        hooks.after(model.get_input_embeddings(), lambda hidden: hidden.requires_grad_().clone())
+
+    def _attach_to(self, name: str, projection: Any) -> None:
+        dim, shape, rank = output_dim(projection), projection.weight.shape, self.rank_of(name)
+        projection.lora_A = nn.Parameter(torch.empty(rank, shape[1 - dim], device="meta"))
+        projection.lora_B = nn.Parameter(torch.empty(shape[dim], rank, device="meta"))
+        features_of(projection).adapter = adapter = Adapter(self.scale_of(name), self.dropout)
+        # Wrap `forward`, as a subclass may override it. `patch_projection` replaces this wrapper.
+        forward = projection.forward
+        hooks.replace_forward(projection, lambda x: forward(x) + adapter.delta(projection, x))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    scale: float
+    dropout: float
+
+    def delta(self, projection: Any, inputs: Tensor) -> Tensor:
+        """Returns the output of the projection's adapter, of shape [..., out]."""
+        dropped = F.dropout(inputs, self.dropout, projection.training)
+        return F.linear(F.linear(dropped, projection.lora_A) * self.scale, projection.lora_B)
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP))
-
-
-def with_adapter(projection: Any, inputs: Tensor, product: Tensor) -> Tensor:
-    if not (lora := getattr(projection, "lora", None)):
-        return product
-    dropped = F.dropout(inputs, lora.dropout, projection.training)
-    return product + F.linear(F.linear(dropped, projection.lora_A) * lora.scale, projection.lora_B)
-
-
-def _adapted(projection: nn.Module) -> hooks.Change:
-    forward = projection.forward
-    return lambda inputs: with_adapter(projection, inputs, forward(inputs))
+    """Returns whether LoRA has added this tensor to the model."""
+    return name.endswith((LORA_A, LORA_B, token_rows.ROWS))

@@ -1,4 +1,4 @@
-"""Trading arithmetic for memory: a layer's activations are made again in its backward pass."""
+"""This module applies gradient checkpointing, which recomputes activations to save memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,25 +11,14 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-import strategies.kernels.attention  # noqa: F401  It registers two of the operators below.
+import strategies.kernels.cpu_attention  # noqa: F401  The import registers an operator.
 from strategies import hooks
 from strategies.layout import Layout
 from strategies.stage import Stage
+from strategies.torch_internals import matmul_and_attention_ops
 
-aten = torch.ops.aten
-SAVE_OPS = {
-    aten.mm,
-    aten.addmm,
-    aten._grouped_mm,
-    aten._scaled_mm,
-    aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_flash_attention_for_cpu,
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_cudnn_attention,
-    torch.ops.torch_attn._varlen_attn,
-    torch.ops.orchestrator.cpu_varlen_attention,
-    torch.ops.higher_order.flex_attention,
-}
+SAVE_OPS = {*matmul_and_attention_ops(), torch.ops.orchestrator.cpu_varlen_attention}
+"""Selective recompute saves the outputs of these operators, which are expensive to recompute."""
 
 
 def _selective_policy(_context: Any, operation: Any, *_args: Any, **_kwargs: Any) -> Any:
@@ -42,7 +31,7 @@ def _selective_contexts() -> Any:
 
 
 def checkpointed(forward: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
-    """`full` keeps only a layer's input. `selective` keeps its projections and attention too."""
+    """Checkpoints a layer's forward. `full` saves only its input, `selective` also `SAVE_OPS`."""
     if layout.recompute == "none":
         return forward
     options: dict[str, Any] = {"use_reentrant": False}
@@ -57,6 +46,6 @@ def checkpointed(forward: Callable[..., Any], layout: Layout) -> Callable[..., A
     return with_checkpoint
 
 
-def recompute_layers(stage: Stage) -> None:
+def apply_recompute(stage: Stage) -> None:
     for layer in stage.layers:
         hooks.replace_forward(layer, checkpointed(layer.forward, stage.grid.layout))

@@ -1,39 +1,39 @@
-"""Cutting any model into pipeline stages.
+"""This module cuts any `transformers` model into pipeline stages.
 
-Every stage runs the model's own `forward`, so masks, positions and scaling come out as the family
-wants them. The layers of earlier stages are stubs that return the activation which this stage
-received, and the first layer of the next stage is a stub that stops the forward.
+Every stage runs the model's unmodified `forward`, so masks, positions and scaling are computed in
+the model family's way. The layers of earlier stages are replaced by stubs that return the
+activation which this stage received. Those of later stages are stubs that end the forward pass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from strategies.balance import Tally
-from strategies.batch import Documents, MicroBatch
+from strategies.batch import DocumentBounds, MicroBatch
 from strategies.errors import UserError
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 from strategies.hooks import activation_in, replace_forward
 from strategies.kernels.attention import has_flash
 from strategies.kernels.options import KernelOptions
-from strategies.linear import Owed
-from strategies.lora import Lora, is_adapter
-from strategies.skeleton import find_layers, skeleton
-from strategies.weights import Weights
+from strategies.lora import Lora
+from strategies.meta_model import find_layers, meta_model
+from strategies.parallel.deferred_wgrad import DeferredWeightGrad
+from strategies.parallel.moe_aux_loss import RouterStats
+from strategies.weights import ParamSpecs
 
 
-class Stop(Exception):
-    """Carries a stage's output out of the model's forward."""
+class StageExit(Exception):
+    """This exception ends the model's forward pass early, and carries the stage's output."""
 
     def __init__(self, activation: Tensor) -> None:
         self.activation = activation
 
 
-def _stop(*args: Any, **kwargs: Any) -> None:
-    raise Stop(activation_in(args, kwargs))
+def _exit_stage(*args: Any, **kwargs: Any) -> None:
+    raise StageExit(activation_in(args, kwargs))
 
 
 def _as_layer_output(activation: Tensor, extras: int | None) -> Any:
@@ -44,52 +44,55 @@ def call(
     model: nn.Module,
     ids: Tensor,
     positions: Tensor | None = None,
-    documents: Documents | None = None,
+    documents: DocumentBounds | None = None,
 ) -> Any:
-    # Packed documents are kept apart by restarting positions, if there is no mask and no cache.
+    # Given no mask and no cache, `transformers` starts a new document where the positions restart.
     packed = {"position_ids": positions, "documents": documents}
-    return model(
-        input_ids=ids, use_cache=False, **{k: v for k, v in packed.items() if v is not None}
-    )
+    given = {name: value for name, value in packed.items() if value is not None}
+    return model(input_ids=ids, use_cache=False, **given)
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What cutting a model needs to know about its forward."""
+class StageSignature:
+    """A signature holds what must be known about a model's forward pass to cut it into stages."""
 
-    entry: frozenset[str]
-    """The modules that run before the first layer."""
-    width: tuple[int, ...]
-    """The shape of one token's activation between layers."""
-    extras: int | None
-    """How many values a layer returns after the activation; None if it returns no tuple."""
+    entry: frozenset[str]  # These modules run before the first layer.
+    width: tuple[int, ...]  # This is the shape of one token's activation between layers.
+    extras: int | None  # A layer's tuple has this many more values. With None, there is no tuple.
 
 
-def trace(config: Any) -> Outline:
-    """Runs the forward on two tokens with stubs for layers, trying each form of layer output."""
+def trace(config: Any) -> StageSignature:
+    """Finds the signature by running two tokens through stub layers, with each form of output."""
     for extras in (None, 1, 2, 0, 3):
         try:
-            return _trace(skeleton(config).eval(), extras)
+            return _trace(meta_model(config).eval(), extras)
         except (ValueError, TypeError, IndexError, AttributeError, RuntimeError):
             continue
-    raise UserError("its layers do not hand one activation from each to the next")
+    raise UserError("its layers do not pass a single activation from one to the next")
 
 
 def without_layers(config: Any) -> Any:
     """Returns the model at its real sizes, with zeros for weights and layers that do nothing."""
-    model, extras = skeleton(config).eval(), trace(config).extras
-    Weights(model).drop(model.modules(), torch.device("cpu"), torch.float32)
+    model, extras = meta_model(config).eval(), trace(config).extras
+    _drop_weights(model)
     for layer in find_layers(model)[1]:
         replace_forward(layer, lambda *a, **k: _as_layer_output(activation_in(a, k), extras))
     return model
 
 
-def _trace(model: nn.Module, extras: int | None) -> Outline:
-    Weights(model).drop(model.modules(), torch.device("cpu"), torch.float32)
+def _drop_weights(model: nn.Module) -> None:
+    """Leaves one scalar parameter, because a model's `device` is that of its first parameter."""
+    layers = find_layers(model)[1]
+    ParamSpecs(model).drop(model.modules(), torch.device("cpu"), torch.float32)
+    layers[0].register_parameter("placeholder", nn.Parameter(torch.zeros(())))
+
+
+def _trace(model: nn.Module, extras: int | None) -> StageSignature:
+    _drop_weights(model)
     entry: set[str] = set()
     seen: list[Tensor] = []
 
-    def pass_on(*args: Any, **kwargs: Any) -> Any:
+    def pass_through(*args: Any, **kwargs: Any) -> Any:
         seen.append(activation_in(args, kwargs))
         return _as_layer_output(seen[-1], extras)
 
@@ -98,122 +101,144 @@ def _trace(model: nn.Module, extras: int | None) -> Outline:
         module.register_forward_pre_hook(lambda m, _: None if seen else entry.add(names[m]))
     *others, last = find_layers(model)[1]
     for layer in others:
-        replace_forward(layer, pass_on)
-    replace_forward(last, _stop)
+        replace_forward(layer, pass_through)
+    replace_forward(last, _exit_stage)
     try:
         call(model, torch.ones(1, 2, dtype=torch.long))
-    except Stop as stop:
+    except StageExit as stop:
         seen.append(stop.activation)
     if len(seen) != len(others) + 1 or any(a is not b for a, b in pairwise(seen)):
         raise ValueError("something other than the layers changes the activation")
-    return Outline(frozenset(entry), tuple(seen[0].shape[2:]), extras)
+    return StageSignature(frozenset(entry), tuple(seen[0].shape[2:]), extras)
+
+
+class GradReducer(Protocol):
+    """A reducer, such as `DDPReducer`, sums a stage's gradients over the replicas."""
+
+    def begin_step(self) -> None:
+        """Runs before the first forward pass of a step or an evaluation."""
+
+    def before_backward(self, *, last: bool, defer_wgrad: bool = False) -> None:
+        """Announces a backward or weights pass. `last` says that it completes the gradients."""
+
+    def finish_layer(self, layer: nn.Module) -> None:
+        """Runs once this layer's deferred weight gradients have been computed."""
+
+    def after_backward(self) -> None:
+        """Runs after each backward or weights pass."""
+
+    def end_step(self) -> None:
+        """Runs after the last pass. When it returns, the gradients are summed over the replicas."""
 
 
 class Stage(nn.Module):
-    """Consecutive layers of a model, with the embedding if they are first and the head if last."""
+    """A stage holds consecutive layers. The first has the embedding, and the last the head."""
+
+    grad_reducer: GradReducer  # `compose` sets it last, when it gives the weights their memory.
 
     def __init__(
         self,
         config: Any,
         index: int,
-        grid: Grid,
+        grid: ParallelDims,
         dtype: torch.dtype,
         lora: Lora | None,
         kernels: KernelOptions,
     ) -> None:
         super().__init__()
-        self.model = skeleton(config)
+        self.model = meta_model(config)
         if lora:
             lora.attach(self.model)
-        self.weights = Weights(self.model)
-        self.fixed = {w for w in self.weights if lora and not is_adapter(w.name)}
-        """The weights under adapters. They have no master, and are no part of the run's state."""
+        self.weights = ParamSpecs(self.model)
+        self.frozen_base = {w for w in self.weights if lora and not w.parameter.requires_grad}
+        """Under LoRA these are the frozen weights. They have no fp32 master, and are not saved."""
         self.kernels, self._has_flash = kernels, has_flash(grid.device, dtype)
         self.index, self.grid, self.dtype = index, grid, dtype
         self.is_first, self.is_last = index == 0, index == len(grid.layout.stages) - 1
-        every_layer = find_layers(self.model)[1]
-        own = grid.layout.layers_of(index)
-        self.layers = [every_layer[number] for number in own]
+        all_layers = find_layers(self.model)[1]
+        local = grid.layout.layers_of(index)
+        self.layers = [all_layers[number] for number in local]
         self.vocabulary: int = self.model.config.get_text_config().vocab_size
-        self.owed: dict[nn.Module, list[Owed]] = {}
-        """By layer, under the zero-bubble schedule."""
-        self.state: Any = None
-        """What keeps the weights, and sums their gradients over the replicas."""
-        self.batch: MicroBatch | None = None
-        """During a forward pass."""
+        self.deferred_wgrads: dict[nn.Module, list[DeferredWeightGrad]] = {}
+        """Under the zero-bubble schedule, this lists each layer's pending weight gradients."""
+        self.batch: MicroBatch | None = None  # This is set only during a forward pass.
         self._received: Tensor | None = None
-        self._tally = Tally.of(self.model)
+        self._router_stats = RouterStats.of(self.model)
         if not (self.is_first and self.is_last):
-            self.outline = trace(config)
-            self._cut(list(every_layer[: own.start]), list(every_layer[own.stop :]))
+            self.signature = trace(config)
+            self._cut(list(all_layers[: local.start]), list(all_layers[local.stop :]))
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(grid.device))
 
     def _cut(self, earlier: list[nn.Module], later: list[nn.Module]) -> None:
+        """Drops the weights of other stages, and replaces their layers with stubs."""
         inside = set(find_layers(self.model)[1].modules())
         outside = {name: m for name, m in self.model.named_modules() if m not in inside}
-        entry = {module for name, module in outside.items() if name in self.outline.entry}
+        entry = {module for name, module in outside.items() if name in self.signature.entry}
         exit_ = set(outside.values()) - entry
         for weight in self.weights:
-            holders = {module for module, _ in weight.slots}
-            if holders & entry and holders & exit_:  # tied embeddings
-                weight.share("ends", partial=True)
+            users = {module for module, _ in weight.slots}
+            if users & entry and users & exit_:  # The embedding and the head share this weight.
+                weight.replicate("embedding", partial=True)
 
-        foreign = {module for layer in earlier + later for module in layer.modules()}
-        foreign |= set() if self.is_first else entry
-        foreign |= set() if self.is_last else exit_
-        self.weights.drop(foreign, self.grid.device, self.dtype)
+        dropped = {module for layer in earlier + later for module in layer.modules()}
+        if not self.is_first:
+            dropped |= entry
+        if not self.is_last:
+            dropped |= exit_
+        self.weights.drop(dropped, self.grid.device, self.dtype)
         for layer in earlier:
-            replace_forward(layer, self._hand_over)
+            replace_forward(layer, self._return_received)
         for layer in later:
-            replace_forward(layer, _stop)
+            replace_forward(layer, _exit_stage)
 
-    def _hand_over(self, *_args: Any, **_kwargs: Any) -> Any:
+    def _return_received(self, *_args: Any, **_kwargs: Any) -> Any:
         assert self._received is not None
-        return _as_layer_output(self._received, self.outline.extras)
+        return _as_layer_output(self._received, self.signature.extras)
 
-    def kept_buffers(self, *, once: bool) -> dict[str, Tensor]:
-        """The buffers that are saved with the model. With `once`, those that this stage saves."""
-        if once and any(self.grid.position._replace(pp=0)):
+    def saved_buffers(self, *, deduplicate: bool) -> dict[str, Tensor]:
+        """Returns this stage's persistent buffers. With `deduplicate`, only one rank gets each."""
+        if deduplicate and any(self.grid.coordinate._replace(pp=0)):
             return {}
-        own = {buffer for layer in self.layers for buffer in layer.buffers()}
+        local = {buffer for layer in self.layers for buffer in layer.buffers()}
         in_layers = set(find_layers(self.model)[1].buffers())
         saved = self.model.state_dict().keys()
         return {
             name: buffer
             for name, buffer in self.model.named_buffers()
             if name in saved
-            if buffer in own or (buffer not in in_layers and (self.is_first or not once))
+            if buffer in local or (buffer not in in_layers and (self.is_first or not deduplicate))
         }
 
     def empty_input(self, batch: MicroBatch) -> list[Tensor]:
-        """Room for what passes between two stages, in either direction."""
-        rows, length = self._own_tokens(batch.ids).shape
-        room = [batch.ids.new_empty(rows, length, *self.outline.width, dtype=self.dtype)]
-        if self._tally:
-            room.append(batch.ids.new_empty(rows, 2, self._tally.experts, dtype=torch.float32))
-        return room
+        """Allocates tensors to receive a stage's inputs, or the gradients of its outputs."""
+        rows, length = self._local_tokens(batch.ids).shape
+        buffers = [batch.ids.new_empty(rows, length, *self.signature.width, dtype=self.dtype)]
+        if stats := self._router_stats:
+            buffers.append(batch.ids.new_empty(rows, 2, stats.experts, dtype=torch.float32))
+        return buffers
 
     def forward(self, batch: MicroBatch, *received: Tensor) -> list[Tensor]:
-        """Returns the activation or, at the end, the logits or their loss. Then any tally."""
+        """Returns the activation (on the last stage, the head's output), then any router stats."""
         self.batch, self._received = batch, received[0] if received else None
-        if self._tally:
-            self._tally.clear()  # A recompute has noted its logits too.
+        if self._router_stats:
+            self._router_stats.clear()  # An earlier recompute may have left its logits there.
         try:
-            documents = None
-            if self.kernels.fused_attention:
-                documents = batch.documents.with_flash(self._has_flash)
+            fused = self.kernels.fused_attention
+            documents = replace(batch.documents, flash=self._has_flash) if fused else None
             output = call(self.model, batch.ids, batch.positions, documents).logits
-        except Stop as stop:
+        except StageExit as stop:
             output = stop.activation if self.is_last else stop.activation.to(self.dtype)
         finally:
             self.batch = self._received = None
-        if not self._tally:
+        if not self._router_stats:
             return [output]
-        return [output, sum(received[1:], self._tally.finish(self._own_tokens(batch.real)))]
+        stats = self._router_stats.finish(self._local_tokens(batch.padding_mask))
+        return [output, sum(received[1:], stats)]
 
-    def _own_tokens(self, tensor: Tensor) -> Tensor:
-        layout, position = self.grid.layout, self.grid.position
-        index = position.cp * layout.tp + position.tp if layout.sequence_parallel else position.cp
-        return tensor.chunk(layout.slices, 1)[index]
+    def _local_tokens(self, tensor: Tensor) -> Tensor:
+        """Returns the slice of a [rows, tokens] tensor that this rank holds between layers."""
+        layout, at = self.grid.layout, self.grid.coordinate
+        index = at.cp * layout.tp + at.tp if layout.sequence_parallel else at.cp
+        return tensor.chunk(layout.sequence_shards, 1)[index]

@@ -1,7 +1,7 @@
-"""Which boxes of the whole model's parameters a rank holds.
+"""This module records which shards of the model's parameters a rank holds.
 
-Every kind of parallelism cuts parameters through `Weight.keep`, so the record of who holds what is
-written in one place. Loading, saving, the gradient norm and the sums between copies all read it.
+Every kind of parallelism updates this record when it shards or replicates a parameter. Loading,
+saving, the gradient norm and the reduction of partial gradients all read it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,149 +10,152 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One box of a whole parameter, somewhere in a rank's own tensor."""
+class LocalShard:
+    """A shard is a rectangular block of a full parameter, stored within this rank's tensor."""
 
     size: tuple[int, ...]
-    offset: tuple[int, ...]
-    """Where it starts in the whole parameter."""
-    at: tuple[int, ...]
-    """Where it starts in the rank's tensor."""
-    copies: frozenset[str] = frozenset({"tp"})
-    """The axes along which other ranks hold the same box."""
+    offset: tuple[int, ...]  # The shard starts at this index of the full parameter.
+    at: tuple[int, ...]  # The shard starts at this index of this rank's tensor.
+    copies: frozenset[str] = frozenset({"tp"})  # Ranks along these axes hold the same shard.
     partial: frozenset[str] = frozenset()
-    """Those of them along which each copy gets only a part of the gradient."""
+    """Along these axes, a subset of `copies`, each rank computes only a partial gradient."""
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This piece of the rank's tensor, or of its gradient or moments."""
-        return self._box(tensor, self.at)
+        """Returns a view of the shard in this rank's parameter, gradient or optimizer state."""
+        return self._slice(tensor, self.at)
 
     def of_whole(self, parameter: Tensor) -> Tensor:
-        return self._box(parameter, self.offset)
+        return self._slice(parameter, self.offset)
 
-    def _box(self, tensor: Tensor, start: tuple[int, ...]) -> Tensor:
-        if tensor.shape == self.size:  # Slicing every gradient takes milliseconds of each step.
+    def _slice(self, tensor: Tensor, start: tuple[int, ...]) -> Tensor:
+        if tensor.shape == self.size:  # Slicing every gradient would cost milliseconds per step.
             return tensor
         return tensor[tuple(slice(at, at + n) for at, n in zip(start, self.size, strict=True))]
 
-    def is_first_copy(self, grid: Grid) -> bool:
-        """True on exactly one of the ranks that hold this box, which counts it in the norm."""
+    def is_primary(self, grid: ParallelDims) -> bool:
+        """Returns True on exactly one of the ranks that hold this shard, so it is counted once."""
         return all(grid[axis].index == 0 for axis in self.copies)
 
-    def copy_index(self, grid: Grid) -> tuple[int, int]:
-        """Returns this rank's index among the ranks that hold this box, and their number."""
+    def copy_index(self, grid: ParallelDims) -> tuple[int, int]:
+        """Returns this rank's index among the ranks that hold this shard, and their number."""
         index, count = 0, 1
         for group in (grid[axis] for axis in sorted(self.copies)):
             index, count = index * group.size + group.index, count * group.size
         return index, count
 
-    def within(self, dim: int, span: range, new_start: int) -> "Piece | None":
-        """What is left when only `span` of the rank's tensor stays, moved to `new_start`."""
+    def within(self, dim: int, span: range, new_start: int) -> "LocalShard | None":
+        """Crops the shard to `span` of this rank's tensor, and moves `span` to `new_start`."""
         start = max(span.start, self.at[dim])
         stop = min(span.stop, self.at[dim] + self.size[dim])
         if start >= stop:
             return None
         return replace(
             self,
-            size=_with(self.size, dim, stop - start),
-            offset=_with(self.offset, dim, self.offset[dim] + start - self.at[dim]),
-            at=_with(self.at, dim, new_start + start - span.start),
+            size=_with_item(self.size, dim, stop - start),
+            offset=_with_item(self.offset, dim, self.offset[dim] + start - self.at[dim]),
+            at=_with_item(self.at, dim, new_start + start - span.start),
         )
 
-    def shared_along(self, axis: str, *, partial: bool) -> "Piece":
+    def shared_along(self, axis: str, *, partial: bool) -> "LocalShard":
         summed = self.partial | {axis} if partial else self.partial
         return replace(self, copies=self.copies | {axis}, partial=summed)
 
 
-def _with(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
+def _with_item(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
     return (*values[:dim], value, *values[dim + 1 :])
 
 
-class Weight:
-    """A parameter of the whole model, and the pieces of it that this rank holds."""
+class ParamSpec:
+    """This class describes one parameter of the full model, and this rank's shards of it."""
 
     def __init__(self, name: str, shape: Sequence[int]) -> None:
         self.name = name
         self.shape = tuple(shape)
-        self.slots: list[tuple[nn.Module, str]] = []  # several, if it is tied
+        self.slots: list[tuple[nn.Module, str]] = []
+        """These (module, attribute) pairs hold the parameter. A tied parameter has several."""
         origin = (0,) * len(shape)
-        self.pieces = [Piece(self.shape, origin, origin)]
+        self.pieces = [LocalShard(self.shape, origin, origin)]
+        # The master weight and the step's accumulated gradient are in fp32, or None under FSDP2.
         self.master: Tensor | None = None
-        """In fp32, as is the step's gradient. Both are None where FSDP2 keeps them."""
         self.gradient: Tensor | None = None
 
     @property
     def parameter(self) -> nn.Parameter:
         module, attribute = self.slots[0]
-        parameter: nn.Parameter = getattr(module, attribute)
-        return parameter
+        return getattr(module, attribute)
 
     def put(self, tensor: Tensor) -> None:
+        """Makes `tensor` the parameter of every module that holds this parameter."""
         parameter = nn.Parameter(tensor, requires_grad=self.parameter.requires_grad)
         for module, attribute in self.slots:
             setattr(module, attribute, parameter)
 
-    def keep(self, axis: str, dim: int, spans: Sequence[range], shared: Sequence[str] = ()) -> None:
-        """Cuts the parameter, still on the meta device, down to `spans` of `dim` laid end to end.
+    def shard(
+        self, axis: str, dim: int, spans: Sequence[range], shared: Sequence[str] = ()
+    ) -> None:
+        """Shards the parameter along `axis`. It must still be on the meta device.
 
-        Other ranks along `axis` keep other spans, unless `shared[i]` names an axis along which they
-        keep span `i` as well, and each compute a part of its gradient.
+        This rank keeps the concatenation of `spans` along `dim`, and the other ranks of the axis
+        keep other spans. If `shared[i]` names an axis, the ranks along that axis all keep span `i`,
+        and each of them computes a partial gradient for it.
         """
         pieces, length = [], 0
         for index, span in enumerate(spans):
             for piece in self.pieces_within(dim, span, length):
-                own = replace(piece, copies=piece.copies - {axis})
-                sharers = shared[index] if shared else ""
-                pieces.append(own.shared_along(sharers, partial=True) if sharers else own)
+                local = replace(piece, copies=piece.copies - {axis})
+                if shared and shared[index]:
+                    local = local.shared_along(shared[index], partial=True)
+                pieces.append(local)
             length += len(span)
         self.pieces = pieces
-        self.put(self.parameter.new_empty(_with(self.parameter.shape, dim, length)))
+        self.put(self.parameter.new_empty(_with_item(self.parameter.shape, dim, length)))
 
     def as_vector(self) -> None:
-        """Turns a scalar into a vector of one, which broadcasts alike and can be sharded."""
+        """Reshapes a scalar parameter to [1], which broadcasts the same way and can be sharded."""
         self.pieces = [replace(piece, size=(1,), offset=(0,), at=(0,)) for piece in self.pieces]
         self.put(self.parameter.new_empty(1))
 
-    def pieces_within(self, dim: int, span: range, new_start: int = 0) -> list[Piece]:
-        return [left for piece in self.pieces if (left := piece.within(dim, span, new_start))]
+    def pieces_within(self, dim: int, span: range, new_start: int = 0) -> list[LocalShard]:
+        return [cropped for piece in self.pieces if (cropped := piece.within(dim, span, new_start))]
 
-    def share(self, axis: str, *, partial: bool) -> None:
+    def replicate(self, axis: str, *, partial: bool) -> None:
+        """Records copies along `axis`. With `partial`, their gradients must be all-reduced."""
         self.pieces = [piece.shared_along(axis, partial=partial) for piece in self.pieces]
 
-    def is_copied_along(self, axis: str) -> bool:
+    def is_replicated_along(self, axis: str) -> bool:
         return all(axis in piece.copies for piece in self.pieces)
 
 
-class Weights:
-    """The parameters of a model, each once, under the first name that the model gives it."""
+class ParamSpecs:
+    """This class holds a `ParamSpec` for each parameter. A tied one goes by its first name."""
 
     def __init__(self, model: nn.Module) -> None:
-        by_id = {id(p): Weight(name, p.shape) for name, p in model.named_parameters()}
-        self._by_slot: dict[tuple[nn.Module, str], Weight] = {}
+        by_id = {id(p): ParamSpec(name, p.shape) for name, p in model.named_parameters()}
+        self._by_slot: dict[tuple[nn.Module, str], ParamSpec] = {}
         for module in model.modules():
             for attribute, p in module.named_parameters(recurse=False, remove_duplicate=False):
                 by_id[id(p)].slots.append((module, attribute))
                 self._by_slot[module, attribute] = by_id[id(p)]
 
-    def __iter__(self) -> Iterator[Weight]:
+    def __iter__(self) -> Iterator[ParamSpec]:
         return iter(dict.fromkeys(self._by_slot.values()))
 
-    def get(self, module: nn.Module, attribute: str = "weight") -> Weight | None:
+    def get(self, module: nn.Module, attribute: str = "weight") -> ParamSpec | None:
         return self._by_slot.get((module, attribute))
 
-    def at(self, module: nn.Module, attribute: str = "weight") -> Weight:
+    def at(self, module: nn.Module, attribute: str = "weight") -> ParamSpec:
         return self._by_slot[module, attribute]
 
-    def under(self, parent: nn.Module) -> list[Weight]:
+    def under(self, parent: nn.Module) -> list[ParamSpec]:
         modules = set(parent.modules())
         return [weight for weight in self if any(module in modules for module, _ in weight.slots)]
 
     def drop(self, modules: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-        """Swaps these modules' own parameters for zeros that take no memory, so they still run."""
+        """Replaces the modules' parameters with zeros that take no memory, so they still run."""
         dropped = set(modules)
         zero = torch.zeros((), device=device, dtype=dtype)
         for module, attribute in [slot for slot in self._by_slot if slot[0] in dropped]:

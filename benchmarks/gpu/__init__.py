@@ -1,1 +1,1 @@
-"""Everything that needs a GPU, in parts of under 8 minutes. It needs no network, Ray or Hydra."""
+"""This package tests and times all that needs a GPU. It needs no network, Ray or Hydra."""

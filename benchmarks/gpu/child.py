@@ -1,4 +1,4 @@
-"""A process that runs one function, and reports to the command through a pipe."""
+"""Runs one function in a child process, which reports to the command through a pipe."""
 
 import multiprocessing
 import os
@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.gpu.options import Options
 from benchmarks.gpu.results import FAILED, OUT_OF_TIME, Record
-from tests.engine.without_ray import block_imports
+from tests.support.without_ray import block_imports
 
 CASE_SHARE_OF_TIME = 0.5
 """A case that hangs on a GPU leaves the rest of the part's time to the others."""
@@ -41,7 +41,7 @@ class Child:
         self._process.start()
         end.close()
         self.failure: Record = {}
-        """Why the function did not finish, once `messages` has ended."""
+        """After `messages` has ended, this says why the function did not finish."""
 
     def send(self, message: object) -> None:
         with suppress(OSError):  # The process has ended, and `messages` says why.

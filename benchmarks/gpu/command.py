@@ -1,4 +1,4 @@
-"""The command line of `python -m benchmarks.gpu`."""
+"""This is the command line of `python -m benchmarks.gpu`."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ from benchmarks.gpu.targets import print_verdicts
 from orchestrator.config.values import build
 from orchestrator.engine.environment import configure_allocator
 from strategies import UserError
-from tests.engine.without_ray import block_imports
+from tests.support.without_ray import block_imports
 
 PACKAGES = ("torch", "triton", "transformers", "peft", "torchao", "liger-kernel", "pytest")
 REHEARSED_GPU = GpuInfo("NVIDIA H100 80GB HBM3", 79 * 2**30)
@@ -93,7 +93,10 @@ def _checked(given: argparse.Namespace) -> Options:
     except re.error as error:
         raise UserError(f"--only {given.only} is not a regular expression: {error}.") from None
     keys = dict(map(_key_and_value, given.set))
-    build({key: value for key, value in keys.items() if key != PEER_MICRO_BATCH}, is_whole=False)
+    build(
+        {key: value for key, value in keys.items() if key != PEER_MICRO_BATCH},
+        check_conflicts=False,
+    )
     rows = keys.get(PEER_MICRO_BATCH, 1)
     if not isinstance(rows, int) or rows < 1:
         raise UserError(f"{PEER_MICRO_BATCH} must be a whole number of at least 1.")
@@ -139,9 +142,9 @@ def _set_environment(options: Options) -> None:
 def _describe_run(arguments: Sequence[str], options: Options, results: Results) -> None:
     versions = {name: _version(name) for name in PACKAGES}
     device = "a CPU" if options.rehearse else options.gpu.name
-    facts = {"arguments": list(arguments), "device": device, "commit": _commit()}
-    results.write("run", facts | {"versions": versions})
-    print(f"On {device}, at commit {facts['commit']}.")
+    metadata = {"arguments": list(arguments), "device": device, "commit": _commit()}
+    results.write("run", metadata | {"versions": versions})
+    print(f"On {device}, at commit {metadata['commit']}.")
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if options.rehearse:
         print("This is a rehearsal with tiny models. Its figures say nothing about a GPU.")

@@ -1,4 +1,4 @@
-"""The process of one contender: it prepares on the CPU, waits for its turn, and trains."""
+"""Runs one trainer in its own process: it prepares on the CPU, waits for its turn, and trains."""
 
 from multiprocessing.connection import Connection
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the command line asks of every part."""
+"""These are the command line's options, which apply to every part."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ PEER_MICRO_BATCH = "peer.micro_batch"
 
 
 class GpuInfo(NamedTuple):
-    """The GPU that the planner plans for, as its driver describes it."""
+    """This describes the GPU to the planner, with the values that its driver reports."""
 
     name: str
     memory_bytes: int
@@ -22,7 +22,7 @@ class Options:
     gpu: GpuInfo
     rehearse: bool
     only: str
-    """A regular expression. A case runs if it is found in the case's name."""
+    """A case runs only if this regular expression matches a part of its name."""
     keys: dict[str, Any]
     profile: bool
     part_seconds: float

@@ -1,4 +1,4 @@
-"""The parts of the command. Each times one workload, or runs some of the engine's tests."""
+"""Lists the command's parts. Each times one workload, or runs some of the engine's tests."""
 
 import re
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ TESTS = {
     ),
     "families": Tests(
         "Ten families of models under TP, and the families that need special care",
-        (r"test_family_under_tp\[(?!llama)", "test_support.py"),
+        (r"test_family_under_tp\[(?!llama)", "test_parity_checker.py"),
     ),
     "families-pp": Tests(
         "The same families under PP with ZeRO-3",

@@ -1,6 +1,6 @@
-"""The two peers. Both keep fp32 masters and moments, clip the gradient and use a fused AdamW.
+"""These are the two peers. Both keep fp32 state, clip the gradient and use a fused AdamW.
 
-`liger` is a `transformers` loop with Liger's kernels. `compiled` is torchtitan's recipe on the
+`liger` is a `transformers` loop with Liger's kernels. `compiled` is torchtitan's setup on the
 same model: FSDP2 with bf16 parameters, and compiled layers and loss.
 """
 
@@ -169,7 +169,7 @@ def attend_within_documents(
 def _attend_with_a_mask(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float | None, window: int
 ) -> Tensor:
-    """Stands in for `varlen_attn` in a rehearsal, as that has no kernel for a CPU."""
+    """Replaces `varlen_attn` in a rehearsal, as that has no kernel for a CPU."""
     places = torch.arange(len(q))
     documents = torch.bucketize(places, cu_seqlens, right=True)
     distance = places[:, None] - places

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.gpu.options import Options
 from benchmarks.gpu.results import Record
-from tests.engine.without_ray import run_engine_tests
+from tests.support.without_ray import run_engine_tests
 
 
 def serve(pipe: Connection, folder: Path, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""The models and the rows that are timed, and the targets on one H100."""
+"""Lists the models and the rows that are timed, and the targets on one H100."""
 
 import random
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ import yaml
 
 from benchmarks.gpu.options import PEER_MICRO_BATCH
 from orchestrator.config.values import CONF
-from strategies import IGNORED
+from strategies import IGNORE_INDEX
 
 Document = dict[str, list[int]]
 """It has `input_ids` and `labels`, which are not shifted."""
@@ -24,11 +24,11 @@ class Workload:
     rows: int
     seq_len: int
     micro_batches: dict[str, int]
-    """The rows in each peer's first try. One that runs out of memory tries again with half."""
+    """Each peer starts with this micro-batch size, and halves it if it runs out of memory."""
     targets: dict[str, float]
     """The keys are those of `targets.MEASURES`."""
     mean_document: int | None = None
-    """The mean length of a document. With None, each row is one document of targets."""
+    """This is the mean length of a document. With None, each row is one document."""
     lora_rank: int = 0
     overrides: dict[str, Any] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class Workload:
         def document(length: int) -> Document:
             ids = draw.choices(words, k=length)
             prompt = int(PROMPT_SHARE * length) if self.mean_document else 1
-            return {"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]}
+            return {"input_ids": ids, "labels": [IGNORE_INDEX] * prompt + ids[prompt:]}
 
         return [list(map(document, self._lengths(draw))) for _ in range(STEPS_OF_DATA * self.rows)]
 

@@ -1,4 +1,4 @@
-# The shape of Llama 3.2 1B, with random weights.
+# This is the architecture of Llama 3.2 1B, with random weights.
 name: llama3_1b
 architecture:
   model_type: llama

@@ -1,4 +1,4 @@
-# The shape of Llama 3.2 3B, with random weights.
+# This is the architecture of Llama 3.2 3B, with random weights.
 name: llama3_3b
 architecture:
   model_type: llama

@@ -1,4 +1,4 @@
-# The shape of Llama 3 70B, with random weights.
+# This is the architecture of Llama 3 70B, with random weights.
 name: llama3_70b
 architecture:
   model_type: llama

@@ -1,4 +1,4 @@
-# The shape of Llama 3 8B, with random weights.
+# This is the architecture of Llama 3 8B, with random weights.
 name: llama3_8b
 architecture:
   model_type: llama

@@ -1,4 +1,4 @@
-# The shape of Mixtral 8x7B, with random weights: 8 experts, of which a token takes 2.
+# This is the architecture of Mixtral 8x7B, with random weights. Each token uses 2 of 8 experts.
 name: mixtral_8x7b
 architecture:
   model_type: mixtral

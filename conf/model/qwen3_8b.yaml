@@ -1,4 +1,4 @@
-# The shape of Qwen3 8B, with random weights.
+# This is the architecture of Qwen3 8B, with random weights.
 name: qwen3_8b
 architecture:
   model_type: qwen3

@@ -1,4 +1,4 @@
-# A Llama of 0.8 million parameters that reads bytes. It trains in seconds on a CPU.
+# This Llama has 0.8 million parameters and uses bytes as tokens. It trains in seconds on a CPU.
 name: tiny
 architecture:
   model_type: llama
@@ -10,4 +10,4 @@ architecture:
   num_key_value_heads: 4
   max_position_embeddings: 64
   tie_word_embeddings: true
-  initializer_range: 0.06  # the usual 0.02 suits wide models, and stalls one this narrow
+  initializer_range: 0.06  # With the usual 0.02, a model this narrow stops learning early.

@@ -1,4 +1,4 @@
-# A Mixtral of 1.9 million parameters that reads bytes: 8 experts, of which a token takes 2.
+# This Mixtral has 1.9 million parameters and uses bytes as tokens. Each token uses 2 of 8 experts.
 name: tiny_moe
 architecture:
   model_type: mixtral

@@ -1,3 +1,3 @@
-# The planner may use any kind of parallelism.
+# The planner chooses the fastest layout that fits in memory, with any kind of parallelism.
 name: auto
 uses: auto

@@ -1,3 +1,3 @@
-# Every sequence is split over the GPUs.
+# Context parallelism: every sequence is split over the GPUs.
 uses: [cp]
 name: cp

@@ -1,4 +1,4 @@
-# Every GPU holds the whole model, and takes a share of the batch.
+# Data parallelism: every GPU holds the whole model and computes a part of the batch.
 name: ddp
 uses: [dp]
 zero: 0

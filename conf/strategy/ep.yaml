@@ -1,3 +1,3 @@
-# Replicas that each hold some of the experts.
+# Expert parallelism: every replica holds some of each layer's experts.
 uses: [dp, ep]
 name: ep

@@ -1,3 +1,3 @@
-# Another name for zero3.
+# This preset is another name for zero3.
 defaults: [zero3, _self_]
 name: fsdp

@@ -1,3 +1,3 @@
-# Every GPU holds some of the layers.
+# Pipeline parallelism: every GPU holds some of the layers.
 name: pp
 uses: [pp]

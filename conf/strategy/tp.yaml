@@ -1,3 +1,3 @@
-# Every layer is split over the GPUs of one node.
+# Tensor parallelism: every layer is sharded over the GPUs of one node.
 name: tp
 uses: [tp]

@@ -1,4 +1,4 @@
-# tp with the sequence split between the blocks too.
+# Tensor parallelism with sequence parallelism: norms and residuals are split by token too.
 uses: [tp]
 sequence_parallel: true
 name: tp_sp

@@ -1,4 +1,4 @@
-# DDP with the optimizer's state sharded over the replicas.
+# ZeRO-1: data parallelism with the optimizer state sharded over the replicas.
 name: zero1
 uses: [dp]
 zero: 1

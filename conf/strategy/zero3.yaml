@@ -1,4 +1,4 @@
-# zero2 with the weights sharded too. A layer is gathered only while it runs.
+# ZeRO-3: the weights are sharded too, and a layer is all-gathered only while it runs.
 uses: [dp]
 zero: 3
 name: zero3

@@ -1,4 +1,4 @@
-# zero3 with the state in host memory.
+# ZeRO-3 with the master weights, gradients and optimizer state offloaded to host memory.
 uses: [dp]
 zero: 3
 offload: cpu

@@ -46,7 +46,7 @@ spec:
             containers:
               - name: worker
                 image: REGISTRY/orchestrator
-                # The time to end a step and hand the state over, once the pod is told to go
+                # After SIGTERM, a pod has this long to finish a step and copy its state to other nodes.
                 env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}]
                 resources:  # Ray's object store, which holds the snapshots, gets 30% of the memory
                   requests: {cpu: "64", memory: 700Gi, nvidia.com/gpu: 8}

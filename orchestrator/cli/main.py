@@ -1,113 +1,175 @@
-"""`python -m orchestrator`: arguments in, an exit status out."""
+"""This module parses the command line, runs the command and returns its exit status."""
 
 import argparse
+import json
+import re
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from typing import NoReturn
 
+import orchestrator
 from orchestrator import Config, RunFailed, UserError, load_config
-from orchestrator.cli.commands import COMMANDS
-from orchestrator.config import job
-from orchestrator.config.compose import compose_config, options, sweep
+from orchestrator.cli.help import DESCRIPTION, presets_and_keys
+from orchestrator.common.format import for_terminal
+from orchestrator.common.secrets import hide_secrets, secrets_hidden
+from orchestrator.config import ray_job
+from orchestrator.config.compose import compose_config, sweep
+from orchestrator.config.hints import GROUPS, KEYS, brief, check_keys
 from orchestrator.config.imports import without_unused_packages
-from orchestrator.config.values import KEYS, show, to_yaml
+from orchestrator.config.values import to_values, to_yaml
+from orchestrator.record.display import Display
+from orchestrator.record.plans import show_plan, show_trials
 
-NAMES = (*COMMANDS, "submit")
-ABOUT = """\
-Trains a Hugging Face language model on a Ray cluster.
+COMMANDS = (
+    "train",
+    "plan",
+    "autotune",
+    "doctor",
+    "prepare",
+    "evaluate",
+    "export",
+    "report",
+    "submit",
+)
+EXIT_FAILED, EXIT_USER_ERROR = 1, 2
+EXIT_SIGNAL_BASE = 128  # As in a shell, signal N gives the exit status 128 + N.
 
-  python -m orchestrator +strategy=dp_pp_tp_zero1              a demonstration
-  python -m orchestrator model.path=ID data.path=FILE          your model, on your data
-  python -m orchestrator run.dir=FOLDER                        resumes a run
-  python -m orchestrator plan model=llama3_8b cluster.gpu=h100 the layout that it would choose
-  python -m orchestrator autotune model.path=ID data.path=FILE times the best few layouts
-  python -m orchestrator doctor cluster.address=HEAD:6379      checks GPUs, links and storage
-  python -m orchestrator prepare model.path=ID data.path=FILE  only tokenises
-  python -m orchestrator export run.dir=FOLDER                 a model from the last checkpoint
-  python -m orchestrator report run.dir=FOLDER                 writes its report.html
-  python -m orchestrator submit submit.address=URL ...         trains as a Ray job"""
 
-
+@secrets_hidden()
 def main(arguments: list[str]) -> int:
-    """0: done. 2: the request is wrong. 1: a run or a check failed. 128 + N: signal N came."""
-    args = _parser().parse_intermixed_args(arguments)
-    named = bool(args.overrides) and args.overrides[0] in NAMES
-    command, *overrides = args.overrides if named else ["train", *args.overrides]
+    """Returns 0 on success, 1 if a run or check failed, 2 for a user error, 128 + N on signal N."""
+    args, unknown = _parser().parse_known_intermixed_args(arguments)
+    has_command = bool(args.overrides) and args.overrides[0] in COMMANDS
+    command, *overrides = args.overrides if has_command else ["train", *args.overrides]
+    overrides = [*args.config, *overrides]
     try:
-        if args.json and command not in ("plan", "autotune", "doctor"):
-            raise UserError("--json is for plan, autotune and doctor. A run writes metrics.jsonl.")
+        _refuse_options(unknown)
+        if misplaced := next((word for word in overrides if word in COMMANDS), None):
+            raise UserError(f"{misplaced} is a command. Give one command, before the other words.")
+        if args.json and command not in ("plan", "autotune", "doctor", "evaluate"):
+            raise UserError("--json is only for plan, autotune, doctor and evaluate. Leave it out.")
         if command == "submit" and not args.cfg:
             return _submit(overrides, args)
         runs = sweep(overrides) if args.multirun else [overrides]
         configs = _load_all(runs, args.config_dir, args.config_name)
-        if command == "train" and (folder := job.run_folder()) and not configs[0].run.dir:
+        if command == "train" and (folder := ray_job.run_folder()) and not configs[0].run.dir:
             runs = [[*run, f"run.dir={folder}"] for run in runs]
             configs = _load_all(runs, args.config_dir, args.config_name)
         if args.cfg:
             print("---\n".join(map(to_yaml, configs)), end="")
             return 0
-        for number, config in enumerate(configs):
-            if len(runs) > 1 and not args.json:
-                print(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}", flush=True)
-            if status := _run(command, config, args.json):
-                return status
+        with _comparing_runs() if command == "train" and len(runs) > 1 else nullcontext():
+            for number, config in enumerate(configs):
+                if len(runs) > 1 and not args.json:
+                    Display().say(f"Run {number + 1} of {len(runs)}: {' '.join(runs[number])}")
+                with nullcontext() if _needs_all_packages(config) else without_unused_packages():
+                    if status := _run(command, config, args.json):
+                        return status
     except (UserError, RunFailed) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        print(for_terminal(hide_secrets(f"Error: {error}")), file=sys.stderr)
+        return EXIT_USER_ERROR if isinstance(error, UserError) else EXIT_FAILED
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return EXIT_SIGNAL_BASE + signal.SIGINT
     return 0
 
 
-def _run(command: str, config: Config, as_json: bool) -> int:
+def _refuse_options(words: list[str]) -> None:
+    """Raises for options that we do not have. Most are another trainer's, or one of our keys."""
+    options = [word.partition("=")[0] for word in words if re.match(r"--?[^\d.]", word)]
+    check_keys(
+        {option: None for option in options if option.lstrip("-") not in (*KEYS, *GROUPS)},
+        "The command",
+    )
+    if words:
+        key = (options or words)[0].lstrip("-")
+        raise UserError(f"There is no option {brief(words[0])}. Give a key as {brief(key)}=VALUE.")
+
+
+def _comparing_runs() -> AbstractContextManager[None]:
+    from orchestrator.commands.report import comparing_runs
+
+    return comparing_runs(Display())
+
+
+def _needs_all_packages(config: Config) -> bool:
     model, train = config.model, config.train
-    has_users_code = model.factory or model.trust_remote_code or train.loss
-    with nullcontext() if has_users_code or train.precision == "fp8" else without_unused_packages():
-        return COMMANDS[command](config, as_json)
+    has_custom_code = model.factory or model.trust_remote_code or train.loss or train.callbacks
+    return bool(has_custom_code) or train.precision == "fp8"
+
+
+def _run(command: str, config: Config, as_json: bool) -> int:
+    if command == "train":
+        stopped_by = orchestrator.train(config).signal
+        return EXIT_SIGNAL_BASE + stopped_by if stopped_by else 0
+    if command == "doctor":
+        diagnosis = orchestrator.doctor(config, quiet=as_json)
+        if as_json:
+            print(json.dumps(diagnosis.to_dict()))
+        return 0 if diagnosis.ok else EXIT_FAILED
+    if command == "plan":
+        plan = orchestrator.plan(config).to_dict()
+        if as_json:
+            print(json.dumps(plan))
+        else:
+            show_plan(plan, Display())
+    elif command == "autotune":
+        trials = [trial.to_dict() for trial in orchestrator.autotune(config, quiet=as_json)]
+        if as_json:
+            print(json.dumps(trials))
+        else:
+            show_trials(trials, Display())
+    elif command == "evaluate":
+        evaluation = orchestrator.evaluate(config, quiet=as_json)
+        if as_json:
+            print(json.dumps(evaluation.to_dict()))
+    else:  # prepare, export and report print their results themselves.
+        getattr(orchestrator, command)(config)
+    return 0
 
 
 def _submit(overrides: list[str], args: argparse.Namespace) -> int:
     if args.multirun:
-        raise UserError("submit sends one run. Call it once for each, with submit.wait=false.")
+        raise UserError("submit has no --multirun. Submit each run with submit.wait=false.")
     config = compose_config(overrides, args.config_dir, args.config_name, resuming=False)
-    from orchestrator.control.submit import submit
+    from orchestrator.commands.submit import submit
 
     return submit(config, overrides, args.config_dir, args.config_name)
 
 
 def _load_all(runs: list[list[str]], folder: str | None, name: str | None) -> list[Config]:
-    """A mistake in any run of a sweep is found before the first one starts."""
+    """Loads every config of a sweep, so that any mistake is found before the first run starts."""
     configs = [load_config(run, config_dir=folder, config_name=name) for run in runs]
-    for key, paths in {
-        "run.dir": [config.run.dir for config in configs],
-        "checkpoint.dir": [config.checkpoint.dir for config in configs],
-    }.items():
+    given = [to_values(config) for config in configs]
+    for key in ("run.dir", "checkpoint.dir"):
+        paths = [values[key] for values in given]
         for number, path in enumerate(paths):
-            if path and paths.count(path) > 1:  # each run gets a numbered folder of its own
+            if path and paths.count(path) > 1:  # Each run gets a numbered subfolder.
                 runs[number].append(f"{key}={path}/{number}")
                 configs[number] = load_config(runs[number], config_dir=folder, config_name=name)
     return configs
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_secrets(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    keys = [
-        f"  {f'{name}={show(key.default)}':<34}{key.metadata['meaning']}"
-        for name, key in KEYS.items()
-    ]
-    presets = [f"  {group}=NAME   {', '.join(options(group))}" for group in ("strategy", "model")]
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="python -m orchestrator",
-        usage=f"%(prog)s [{' | '.join(NAMES)}] [key=value ...] [options]",
-        description=ABOUT,
-        epilog="\n".join(["presets:", *presets, "", "keys, with their defaults:", *keys]),
+        usage="%(prog)s [COMMAND] [FILE.yaml] [key=value ...] [options]",
+        description=DESCRIPTION,
+        epilog=presets_and_keys(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
-    add("-c", "--cfg", choices=["job"], help="print the config, and do not train")
-    add("--json", action="store_true", help="print a plan, trials or a diagnosis as JSON")
-    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
-    add("-cd", "--config-dir", metavar="DIR", help="a folder with presets of your own")
-    add("-cn", "--config-name", metavar="NAME", help="a file there to use in place of config.yaml")
-    add("-m", "--multirun", action="store_true", help="one run for each value: optim.lr=1e-4,1e-3")
+    add("-c", "--cfg", choices=["job"], help="print the resolved config and exit")
+    add("--json", action="store_true", help="print JSON, for plan, autotune, doctor and evaluate")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
+    add("--config", action="append", default=[], help=argparse.SUPPRESS)  # TRL names a file so.
+    add("-cd", "--config-dir", metavar="DIR", help="also look for presets in DIR")
+    add("-cn", "--config-name", metavar="NAME", help="start from the config file DIR/NAME.yaml")
+    add("-m", "--multirun", action="store_true", help="run once per value: optim.lr=1e-4,1e-3")
     return parser

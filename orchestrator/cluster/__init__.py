@@ -1,1 +1,1 @@
-"""Everything that touches Ray: the embedded cluster, its inventory and the workers."""
+"""This package is the only user of Ray. It finds the nodes, and runs and monitors the workers."""

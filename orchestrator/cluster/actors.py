@@ -1,4 +1,4 @@
-"""What is the same for all our actors: where they run, and waiting for their answers."""
+"""These functions place Ray actors and tasks on a node, and wait for their results."""
 
 import time
 from collections.abc import Mapping
@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+MAX_WAIT_SECONDS = 10**8  # A timeout that is meant as 'never' would overflow Ray's clock.
 START_SECONDS = 45
-"""For an actor's process to be there. Another job may have taken its GPU first."""
-PULSE_SECONDS = 1.0
+"""An actor must start within this time. It would wait forever if another job took its GPU."""
 Key = TypeVar("Key")
 
 
 def on_node(node_id: str) -> dict[str, Any]:
-    """Ray options for a process on that node which sees all its GPUs, as NCCL's fast paths need."""
+    """Returns Ray's options for a process on this node. NCCL's P2P needs it to see all GPUs."""
     variables = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     return {
         "num_cpus": 0,
@@ -26,14 +26,16 @@ def on_node(node_id: str) -> dict[str, Any]:
 
 
 def finished(calls: Mapping[Key, Any], wait_seconds: float = 0) -> list[Key]:
-    """Those that have an answer or an error, once all have or the time is up."""
-    refs = list(calls.values())
-    done = set(ray.wait(refs, num_returns=len(refs), timeout=wait_seconds)[0]) if refs else set()
+    """Waits up to `wait_seconds` for all calls. Returns the keys of those that ended or failed."""
+    if not calls:
+        return []
+    wait_seconds = min(wait_seconds, MAX_WAIT_SECONDS)
+    done = set(ray.wait(list(calls.values()), num_returns=len(calls), timeout=wait_seconds)[0])
     return [key for key, call in calls.items() if call in done]
 
 
 def results_by(calls: Mapping[Key, Any], deadline: float) -> dict[Key, Any]:
-    """Of the calls that succeed in time."""
+    """Returns the results of the calls that succeed by `deadline`, a `time.monotonic()` value."""
     results = {}
     for key in finished(calls, max(deadline - time.monotonic(), 0)):
         with suppress(RayError):
@@ -41,14 +43,10 @@ def results_by(calls: Mapping[Key, Any], deadline: float) -> dict[Key, Any]:
     return results
 
 
-def why_dead(call: Any) -> str | None:
-    """What a finished call says of its actor's death, if it is dead."""
-    try:
-        ray.get(call)
-    except RayTaskError as error:
+def death_reason(error: RayError) -> str:
+    """Explains why a call to an actor failed, as a clause for a message to the user."""
+    if isinstance(error, RayTaskError):
         return f"it raised {str(error).strip().splitlines()[-1]}"
-    except RayError as error:
-        if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
-            return "Ray ended it, as the host ran out of memory"
-        return "it was killed, or it crashed"
-    return None
+    if isinstance(error, OutOfMemoryError) or "low on memory" in str(error):
+        return "Ray ended it, as the host ran out of memory"
+    return "it was killed, or it crashed"

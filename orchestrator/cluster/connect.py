@@ -1,4 +1,4 @@
-"""Attaching to a Ray cluster, or starting the embedded one."""
+"""These functions attach to a Ray cluster, or start the embedded cluster."""
 
 import logging
 import os
@@ -15,18 +15,24 @@ import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.embedded import EmbeddedCluster
+from orchestrator.cluster.nodes.gpus import GpuInfo, local_gpus
+from orchestrator.common.format import format_bytes
 from orchestrator.config.schema import ClusterConfig
-from orchestrator.config.words import in_bytes
-from orchestrator.planner.hardware import Node, as_told, described_nodes, detected
+from orchestrator.planner.hardware import Node, apply_overrides, described_nodes, detected
 from strategies import UserError
 
 VIRTUAL_NODES, VIRTUAL_GPUS_PER_NODE = 2, 4
 WORKER_BYTES = 400 * 2**20
-"""Of a process that has imported torch."""
+"""A worker process takes about this much host memory once it has imported torch."""
+DEFAULT_PORT, CONNECT_SECONDS = 6379, 5
+REMEDY = (
+    "Check cluster.address and RAY_ADDRESS; with neither, an embedded cluster is started. "
+    "The command must run on a node of the cluster. From any other machine, use submit."
+)
 
 
 def address_of(config: ClusterConfig) -> str | None:
-    """None means the embedded cluster. A Ray job has RAY_ADDRESS set."""
+    """Returns the cluster's address, or None for the embedded cluster. Ray Jobs set RAY_ADDRESS."""
     if ray.is_initialized():
         return ray.get_runtime_context().gcs_address
     address = config.address or os.environ.get("RAY_ADDRESS")
@@ -34,9 +40,9 @@ def address_of(config: ClusterConfig) -> str | None:
 
 
 def embedded_nodes(config: ClusterConfig) -> list[Node]:
-    """The nodes that the embedded cluster will have, known before it starts."""
+    """Returns the nodes that the embedded cluster will have, without starting it."""
     described = described_nodes(config)
-    real = [] if config.device == "cpu" else ray_internals.local_gpus()
+    real = [] if config.device == "cpu" else local_gpus()
     if config.device == "cuda" and not real:
         raise UserError("cluster.device=cuda, but this machine has no GPU. Leave it at auto.")
     count = config.nodes or (1 if real else VIRTUAL_NODES)
@@ -51,29 +57,29 @@ def embedded_nodes(config: ClusterConfig) -> list[Node]:
         )
     if not real and sum(sizes) * WORKER_BYTES > memory:
         raise UserError(
-            f"{sum(sizes):,} virtual GPUs need more than this machine's {in_bytes(memory)}. Lower "
-            "cluster.nodes, or set cluster.address. To ask about another cluster, use plan with "
-            "cluster.gpu."
+            f"{sum(sizes):,} virtual GPUs need more than this machine's {format_bytes(memory)}. "
+            "Lower cluster.nodes, or set cluster.address. To ask about another cluster, use plan "
+            "with cluster.gpu."
         )
-    devices = iter(real)
-    return [
-        as_told(with_devices(Node(str(n), "", size, host_memory=memory), own, config), config)
-        for n, size in enumerate(sizes)
-        for own in [list(islice(devices, size))]
-    ]
+    devices, nodes = iter(real), []
+    for index, gpus in enumerate(sizes):
+        node = Node(str(index), "", gpus, host_memory=memory)
+        node = with_devices(node, list(islice(devices, gpus)), config)
+        nodes.append(apply_overrides(node, config))
+    return nodes
 
 
-def with_devices(node: Node, devices: Sequence[ray_internals.Gpu], config: ClusterConfig) -> Node:
-    """Unlike GPUs on one node all count as the one with the least memory."""
+def with_devices(node: Node, devices: Sequence[GpuInfo], config: ClusterConfig) -> Node:
+    """Returns the node with its GPU type set to that of the device with the least memory."""
     if not devices:
         return node
-    least = min(devices, key=lambda gpu: gpu.memory)
-    return detected(node, least.product, least.memory, all(gpu.bf16 for gpu in devices), config)
+    gpu = min(devices, key=lambda device: device.memory_bytes)
+    return detected(node, gpu.product, gpu.memory_bytes, all(d.bf16 for d in devices), config)
 
 
 @contextmanager
 def connect(config: ClusterConfig, say: Callable[[str], None] = lambda _: None) -> Iterator[None]:
-    """A connection that the caller already has is used, and left open."""
+    """Connects to the configured or the embedded cluster. An existing connection is left open."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.enter_context(ray_internals.quiet())
@@ -88,26 +94,36 @@ def _start_embedded(config: ClusterConfig, stack: ExitStack, say: Callable[[str]
     if cluster.dashboard:
         token = cluster.environment["RAY_AUTH_TOKEN_PATH"]
         say(f"The dashboard is at {cluster.dashboard}. It asks for the token in {token}")
-    devices = iter([] if config.device == "cpu" else ray_internals.local_gpus())
+    devices = iter([] if config.device == "cpu" else local_gpus())
     for node in embedded_nodes(config):
-        own = [] if node.virtual else [next(devices).id for _ in range(node.gpus)]
-        cluster.add_node(node.gpus, own)
+        gpu_ids = [] if node.virtual else [next(devices).id for _ in range(node.gpus)]
+        cluster.add_node(node.gpus, gpu_ids)
     stack.enter_context(ray_internals.driver_environment(cluster.environment))
     return cluster.address
 
 
-def attach(address: str) -> None:
-    remedy = "Check cluster.address and RAY_ADDRESS; with neither, an embedded cluster is started."
+def check_reachable(address: str) -> None:
+    """Raises unless the head's port answers. Ray itself would retry for many minutes."""
     if "://" in address:
-        raise UserError(f"{address} is a URL. Give the head's HOST:PORT, or auto. {remedy}")
+        raise UserError(f"{address} is a URL. Give the head's HOST:PORT, or auto. {REMEDY}")
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        head = parts.hostname, parts.port or DEFAULT_PORT
+        socket.create_connection(head, timeout=CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot attach to Ray at {address}: {error}\n{REMEDY}") from None
+
+
+def attach(address: str) -> None:
+    check_reachable(address)
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        if address != "auto":  # Ray itself would try for many minutes
-            parts = urlsplit(f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 6379), timeout=5).close()
-        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
+        with ray_internals.command_without_secrets():
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
-        raise UserError(f"Cannot attach to Ray at {address}: {error}\n{remedy}") from None
+        raise UserError(f"Cannot attach to Ray at {address}: {error}\n{REMEDY}") from None
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # ray.init has put its own handler there
+            signal.signal(signal.SIGTERM, on_sigterm)  # `ray.init` has replaced the handler.

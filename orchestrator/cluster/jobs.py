@@ -1,4 +1,4 @@
-"""Talking to a cluster's Jobs server."""
+"""This module is the client of a cluster's Ray Jobs server."""
 
 import asyncio
 import logging
@@ -11,32 +11,35 @@ from typing import Any
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
+from orchestrator.cluster.ray_internals import with_variables
 from orchestrator.record.result import RunFailed
 from strategies import UserError
 
-USUAL_ADDRESS = "http://127.0.0.1:8265"
+DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 
 
 class JobsServer:
+    """This class submits and follows jobs. `address` defaults to Ray's environment variables."""
+
     def __init__(self, address: str | None) -> None:
-        ambient = os.environ.get("RAY_ADDRESS", "")
+        ray_address = os.environ.get("RAY_ADDRESS", "")
         address = address or os.environ.get(ADDRESS_VARIABLE)
-        address = address or (ambient if ambient.startswith("http") else USUAL_ADDRESS)
+        address = address or (ray_address if ray_address.startswith("http") else DEFAULT_ADDRESS)
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
-        for name in (name for name in logging.root.manager.loggerDict if name.startswith("ray")):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        with self._asking(), _variable(ADDRESS_VARIABLE, self.address):  # it overrides any argument
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith("ray"):
+                logging.getLogger(name).setLevel(logging.ERROR)
+        # Ray prefers this variable to the client's argument, so the two must agree.
+        with self._as_user_errors(), with_variables({ADDRESS_VARIABLE: self.address}):
             self._client = JobSubmissionClient(self.address)
 
-    def submit(self, name: str, entrypoint: str, runtime_env: dict[str, Any]) -> None:
-        with self._asking():
-            self._client.submit_job(
-                entrypoint=entrypoint, submission_id=name, runtime_env=runtime_env
-            )
+    def submit(self, name: str, command: str, runtime_env: dict[str, Any]) -> None:
+        with self._as_user_errors():
+            self._client.submit_job(entrypoint=command, submission_id=name, runtime_env=runtime_env)
 
     def follow(self, name: str, show: Callable[[str], None]) -> Any:
-        """Returns Ray's record of the job, once it has ended. A broken line is opened again."""
+        """Streams the job's log, and returns its last `JobInfo`. A reconnect repeats no text."""
         shown = 0
 
         async def tail() -> None:
@@ -44,7 +47,8 @@ class JobsServer:
             seen = 0
             async for text in self._client.tail_job_logs(name):
                 show(text[max(shown - seen, 0) :])
-                shown = max(shown, seen := seen + len(text))
+                seen += len(text)
+                shown = max(shown, seen)
 
         try:
             while True:
@@ -56,18 +60,19 @@ class JobsServer:
                 time.sleep(1)
         except (OSError, RuntimeError) as error:
             raise RunFailed(
-                f"Lost touch with {self.address} ({type(error).__name__}). The job may go on: "
-                f"ray job logs --address {self.address} --follow {name}"
+                f"Lost the connection to {self.address} ({type(error).__name__}). The job may "
+                f"still be running: ray job logs --address {self.address} --follow {name}"
             ) from None
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         try:
             yield
         except AuthenticationError:
             raise UserError(
-                f"{self.address} does not accept the token, or wants one. Set RAY_AUTH_MODE=token, "
-                "and RAY_AUTH_TOKEN to that of the cluster: ~/.ray/auth_token on its head has it."
+                f"This machine has no Ray token, or {self.address} does not accept the token. Set "
+                "RAY_AUTH_MODE=token, and set RAY_AUTH_TOKEN to the token in ~/.ray/auth_token on "
+                "the cluster's head. For a cluster without a token, set RAY_AUTH_MODE=disabled."
             ) from None
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(
@@ -75,13 +80,3 @@ class JobsServer:
                 "Set submit.address to the Ray dashboard's URL, which has the port 8265. A head "
                 "listens only on loopback, unless it is started with --dashboard-host."
             ) from None
-
-
-@contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        os.environ.update({name: before} if before else {})

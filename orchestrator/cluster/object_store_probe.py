@@ -1,4 +1,4 @@
-"""The workers' side of the check of Ray's object store, which carries the snapshots."""
+"""`doctor` runs these functions on workers to check Ray's object store, which snapshots use."""
 
 import shutil
 import time
@@ -17,13 +17,12 @@ class Stored(NamedTuple):
     bytes_per_second: float
     store_bytes: int
     shm_bytes: int
-    """The size of the node's /dev/shm."""
 
 
 def put_object(_grid: object, size: int) -> Stored:
-    """Puts up to `size` random bytes into this node's store. They go when the worker does."""
-    here = ray.get_runtime_context().get_node_id()
-    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    """Puts up to `size` random bytes into this node's store. They stay until the worker ends."""
+    node_id = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
     store_bytes = int(resources.get("object_store_memory", 0))
     content = np.random.default_rng().bytes(min(size, max(store_bytes // 4, 2**20)))
     started = time.perf_counter()
@@ -34,10 +33,10 @@ def put_object(_grid: object, size: int) -> Stored:
 
 
 def get_object(_grid: object, stored: Stored) -> float:
-    """Fetches what another worker has put, and returns the bytes a second."""
+    """Fetches what another worker has put, and returns the speed in bytes per second."""
     started = time.perf_counter()
     array: Any = ray.get(stored.reference, timeout=GET_TIMEOUT_S)
     speed = array.nbytes / (time.perf_counter() - started)
     if zlib.crc32(array) != stored.checksum:
-        raise ValueError("the object arrived with other bytes than were put")
+        raise ValueError("the object that arrived differs from the one that was put")
     return speed

@@ -1,4 +1,4 @@
-"""Copies files from the workers' nodes into the run folder, which those nodes need not see.
+"""This module copies logs and traces from the nodes to the run folder, which they may not see.
 
 A worker links a file into its node's outbox, a folder in Ray's session folder. The driver copies
 whatever is new in each outbox. The files belong to the node, so they outlive a worker that crashes.
@@ -19,20 +19,18 @@ from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import on_node, results_by
 from orchestrator.record.folder import RunFolder
 
-INTERVAL_SECONDS = 10
-READ_TIMEOUT_SECONDS = 10
+INTERVAL_SECONDS, READ_TIMEOUT_SECONDS = 10, 10
 READ_BYTES = 16 * 2**20
-"""The most that one call reads from a node."""
 
 
 class Outbox:
-    """A node's side of the copying. `token` tells the outboxes of different drivers apart."""
+    """Workers add files to their node's outbox. `token` keeps different drivers' files apart."""
 
     def __init__(self, token: str, node_id: str) -> None:
         self.folder = Path(ray_internals.session_folder(), f"outbox-{token}-{node_id}")
 
     def add(self, source: Path, name: str) -> None:
-        """Has `source` copied to `name` in the run folder, such as `profiles/step-5-rank-0.json`.
+        """Queues `source` to be copied to `name` in the run folder, such as `logs/a.out`.
 
         The file must stay on this node. It may grow, but what it already holds must not change. To
         replace a file in the run folder, add another source under the same name.
@@ -44,6 +42,8 @@ class Outbox:
 
 
 class Block(NamedTuple):
+    """A block holds the bytes of the file `source` from `offset` on, for the copy called `name`."""
+
     name: str
     source: str
     offset: int
@@ -51,10 +51,10 @@ class Block(NamedTuple):
 
 
 def _read_new(token: str, node_id: str, copied: Mapping[str, int]) -> list[Block]:
-    """Reads what the driver lacks. `copied` has the bytes that it has of each source."""
+    """Reads the outbox's new bytes. `copied` says how much of each source the driver has."""
     folder, blocks, budget = Outbox(token, node_id).folder, [], READ_BYTES
     for link in sorted(folder.rglob("*")):
-        with suppress(OSError):  # it is a folder, or its source is gone
+        with suppress(OSError):  # The entry is a folder, or its source has been removed.
             source = str(link.readlink())
             with link.open("rb") as file:
                 offset = file.seek(copied.get(source, 0))
@@ -68,20 +68,19 @@ _read_on_node = ray.remote(max_retries=0)(_read_new)
 
 
 class FileCollector:
-    """The driver's side of the copying."""
-
     def __init__(self) -> None:
         self.token = uuid.uuid4().hex[:6]
         self._due: set[str] = set()
         self._copied: dict[str, dict[str, int]] = defaultdict(dict)
 
     def expect(self, node_id: str) -> None:
-        """Has the next `collect` read this node, even if it no longer has a worker by then."""
+        """Makes the next `collect` read this node, even if it no longer has a worker by then."""
         self._due.add(node_id)
 
     def collect(self, target: Path, active: Iterable[str] = ()) -> None:
         """Copies what is new into `target`. The `active` nodes are read next time as well."""
         active = set(active)
+        # Another thread may add to the set meanwhile, so it is emptied one item at a time.
         nodes = {self._due.pop() for _ in range(len(self._due))} | active
         self._due |= active
         while nodes:
@@ -96,13 +95,9 @@ class FileCollector:
     def _read(self, nodes: set[str]) -> dict[str, list[Block]]:
         """Reads an outbox on the driver's own disk directly, and any other through a Ray task."""
         local = {node for node in nodes if Outbox(self.token, node).folder.exists()}
-        calls = {
-            node: _read_on_node.options(**on_node(node)).remote(
-                self.token, node, self._copied[node]
-            )
-            for node in nodes - local
-        }
-        answers = {node: _read_new(self.token, node, self._copied[node]) for node in local}
+        args = {node: (self.token, node, self._copied[node]) for node in nodes}
+        calls = {n: _read_on_node.options(**on_node(n)).remote(*args[n]) for n in nodes - local}
+        answers = {node: _read_new(*args[node]) for node in local}
         return answers | results_by(calls, monotonic() + READ_TIMEOUT_SECONDS)
 
     @contextmanager
@@ -111,9 +106,9 @@ class FileCollector:
         done = threading.Event()
 
         def collect() -> None:
-            # Nothing is written to a folder that is not yet a run. A full disk or a lost node must
-            # not end a run for the sake of its logs.
-            if folder.begun:
+            # Nothing is written before the folder holds a run. A run must not fail because of its
+            # logs, so a full disk or a lost node is ignored.
+            if folder.saved_metadata:
                 with suppress(OSError, ray.exceptions.RayError):
                     self.collect(folder.path, active())
 
@@ -132,7 +127,7 @@ class FileCollector:
 
 def _write(target: Path, block: Block) -> None:
     (path := target / block.name).parent.mkdir(parents=True, exist_ok=True)
-    # The user may have removed the copy. It then goes on with the new bytes alone.
+    # If the user has removed the copy, the new copy has only the new bytes.
     with path.open("ab") as file:
         file.truncate(min(block.offset, file.tell()))
         file.write(block.data)

@@ -1,4 +1,4 @@
-"""Encoding batches on every CPU of a cluster. Only the driver sees the files and the cache."""
+"""This module tokenises on every CPU of a cluster. Only the driver reads and writes files."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,23 +6,23 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.data.encoder import Encoded, Encoder
-from orchestrator.data.pool import ahead, on_all_cores
-from orchestrator.data.rows import Record
+from orchestrator.data.records.rows import Record
+from orchestrator.data.tokens.pool import on_all_cores, prefetch
 from orchestrator.record.result import RunFailed
 from strategies import UserError
 
-MOST_IN_FLIGHT = 256
+MAX_IN_FLIGHT = 256
 
 
-def on_the_cluster(encoder: Encoder, batches: Iterable[list[Record]]) -> Iterator[Encoded]:
-    """Ray does a batch again if its node is lost."""
+def encode_on_cluster(encoder: Encoder, batches: Iterable[list[Record]]) -> Iterator[Encoded]:
+    """Yields the encoded batches in order. Ray retries a batch whose node is lost."""
     if not (cpus := int(ray.available_resources().get("CPU", 0))):
         yield from on_all_cores(encoder, batches)
         return
     shared = ray.put(encoder)
     try:
         calls = (_encode.remote(shared, batch) for batch in batches)
-        yield from map(ray.get, ahead(calls, min(2 * cpus, MOST_IN_FLIGHT)))
+        yield from map(ray.get, prefetch(calls, min(2 * cpus, MAX_IN_FLIGHT)))
     except RayError as error:
         if isinstance(error, RayTaskError) and isinstance(error.cause, UserError):
             raise error.cause from None

@@ -1,4 +1,4 @@
-"""The Ray actor that owns one GPU. It outlives its plans, and runs one rank of each."""
+"""A worker is the Ray actor that owns one GPU. It runs one rank in each of many generations."""
 
 import gc
 import ipaddress
@@ -17,59 +17,62 @@ from typing import TYPE_CHECKING, Any, Literal
 import ray
 
 from orchestrator.cluster import ray_internals
-from orchestrator.cluster.orders import Ending, Failure, Orders, Pulse, Seat
-from orchestrator.cluster.parcels import Parcel
+from orchestrator.cluster.nodes.synced_dir import SyncedDir
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.config.imports import without_unused_packages
 from orchestrator.engine import environment
-from orchestrator.engine.job import Protected, Report
+from orchestrator.protocol.reports import Report, SnapshotReplicated
+from orchestrator.protocol.worker import (
+    Failure,
+    Heartbeat,
+    RankAssignment,
+    TrainRequest,
+    WorkerResult,
+)
 
-if TYPE_CHECKING:  # a worker answers the driver before it has imported torch
-    from orchestrator.cluster.rank import Rank
+if TYPE_CHECKING:  # A worker must answer the driver before it has imported torch.
+    from orchestrator.cluster.runtime import WorkerRuntime
 
 THREADS = 8
+LISTEN_BACKLOG = 4096
+NO_GENERATION = -1
 
 
 class Worker:
-    """Whatever touches torch takes its turn on one thread. The rest is answered at once.
+    """This actor runs all work that uses torch on one thread, and answers other calls at once."""
 
-    A message names its generation, so a late one cannot reach the next.
-    """
-
-    def __init__(self, title: str, outbox_token: str) -> None:
-        self._title = title
+    def __init__(self, label: str, outbox_token: str) -> None:
+        self._label = label
         self._ip = ray.util.get_node_ip_address()
-        self._listener: socket.socket | None = None
         self._thread = ThreadPoolExecutor(1)
-        self._rank: Rank | None = None
+        self._runtime: WorkerRuntime | None = None
+        self._folders: dict[Path | None, Path] = {}
+        # Each message names its generation, so one that arrives late cannot affect the next.
         self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
         self._signals: dict[tuple[int, str], threading.Event] = defaultdict(threading.Event)
         # gloo and NCCL would each pick an interface that need not be on Ray's network.
         environment.use_interface_of(self._ip)
         self._outbox = Outbox(outbox_token, ray.get_runtime_context().get_node_id())
         stem = f"logs/{socket.gethostname()}-{os.getpid()}-{outbox_token}"
-        with suppress(OSError):  # a worker can do without its logs
-            for file in ray_internals.own_log_files():
+        with suppress(OSError):  # A worker can run without having its logs copied.
+            for file in ray_internals.worker_log_files():
                 self._outbox.add(file, stem + file.suffix)
 
     def __repr__(self) -> str:
-        """Ray asks only once. The name of its running task has its present seat and state."""
-        return getattr(self, "_title", "Worker")
+        """Returns the dashboard's label. Ray reads it only once, so the rank is in task names."""
+        return getattr(self, "_label", "Worker")
 
     def pid(self) -> int:
         return os.getpid()
 
-    def warm(
+    def warm_up(
         self,
         virtual: bool,
-        job: bytes | None,
-        parcels: Sequence[Parcel],
+        spec: bytes | None,
+        synced_dirs: Sequence[SyncedDir],
         quarantined: Collection[str],
     ) -> Failure | Literal["quarantined"] | None:
-        """Does all that is slow and needs no peers, so that no other rank waits for it.
-
-        A worker that Ray gave one of the `quarantined` GPUs says so, and does not touch that GPU.
-        """
+        """Does the slow set-up before any peer waits. It does not touch a `quarantined` GPU."""
         gpu = next(map(str, ray.get_gpu_ids()), None)
         if gpu in quarantined:
             return "quarantined"
@@ -77,69 +80,78 @@ class Worker:
             environment.configure_allocator()
 
         def start() -> Failure | None:
-            gc.disable()  # importing makes millions of objects, and all of them stay
+            gc.disable()  # The imports create millions of objects, and none of them is garbage.
             with without_unused_packages():
-                from orchestrator.cluster.rank import Rank
+                from orchestrator.cluster.runtime import WorkerRuntime
 
-            folders: dict[Path | None, Path] = {p.path: p.here() or p.path for p in parcels}
-            self._rank = Rank(self._signals, folders, gpu, self._outbox)
-            failure = self._rank.warm(virtual, job)
+            self._find_folders(synced_dirs)
+            self._runtime = WorkerRuntime(self._signals, self._folders, gpu, self._outbox)
+            failure = self._runtime.warm_up(virtual, spec)
             gc.freeze()
             gc.enable()
             return failure
 
         return self._thread.submit(start).result()
 
+    def _find_folders(self, synced_dirs: Sequence[SyncedDir]) -> None:
+        self._folders.update({d.path: d.local_path() or d.path for d in synced_dirs})
+
     def listen(self) -> str | tuple[str, int]:
-        """Where the ranks meet. It is new for each generation, so old keys cannot be read."""
+        """Returns a rendezvous address. It is new each time, so no rank can read stale keys."""
         ip = ipaddress.ip_address(self._ip)
-        if ip.is_loopback:  # torch's TCP client asks the name server even about 127.0.0.1
+        if ip.is_loopback:  # A file is used, as torch's TCPStore queries DNS even for 127.0.0.1.
             return str(Path(ray_internals.session_folder(), f"ranks-{uuid.uuid4().hex}"))
+        assert self._runtime
         family = socket.AF_INET if ip.version == 4 else socket.AF_INET6
-        self._listener = socket.create_server((self._ip, 0), family=family, backlog=4096)
-        return self._ip, self._listener.getsockname()[1]
+        listener = socket.create_server((self._ip, 0), family=family, backlog=LISTEN_BACKLOG)
+        self._runtime.listener = listener
+        return self._ip, listener.getsockname()[1]
 
-    def train(self, seat: Seat, orders: Orders, vault: list[str]) -> Ending:
+    def train(self, rank: RankAssignment, request: TrainRequest, nodes: list[str]) -> WorkerResult:
+        """Trains until the generation ends. Snapshots go to the stores on `nodes`."""
+
         def report(report: Report) -> None:
-            self._reports.put((seat.generation, report))
+            self._reports.put((rank.generation, report))
 
-        return self._in_turn(lambda rank: rank.train(seat, self._listener, orders, vault, report))
+        self._find_folders(request.synced_dirs)
+        return self._on_torch_thread(lambda runtime: runtime.train(rank, request, nodes, report))
 
-    def call(self, seat: Seat, work: Callable[..., Any], *args: Any) -> Ending:
-        """`work(grid, *args)`."""
-        return self._in_turn(lambda rank: rank.call(seat, self._listener, work, *args))
+    def call(self, rank: RankAssignment, work: Callable[..., Any], *args: Any) -> WorkerResult:
+        return self._on_torch_thread(lambda runtime: runtime.call(rank, work, *args))
 
-    def hand_over(self, numbers: Collection[int], holders: list[Any]) -> None:
-        self._in_turn(lambda rank: rank.hand_over(numbers, holders))
+    def flush_shards(self, indices: Collection[int], stores: list[Any]) -> None:
+        """Copies these shards of the last `WorkerResult.live_shards` to the snapshot stores."""
+        self._on_torch_thread(lambda runtime: runtime.flush_shards(indices, stores))
 
-    def rest(self, generation: int) -> None:
-        """Frees what that generation left on the GPU."""
-        self._in_turn(lambda rank: rank.leave() if rank.generation == generation else None)
+    def release_gpu(self, generation: int) -> None:
+        """Frees the GPU memory that this generation still uses, unless a later one has started."""
+        self._on_torch_thread(lambda runtime: runtime.release_gpu(generation))
 
-    def _in_turn(self, work: Callable[["Rank"], Any]) -> Any:
-        assert self._rank
-        return self._thread.submit(work, self._rank).result()
+    def _on_torch_thread(self, work: Callable[["WorkerRuntime"], Any]) -> Any:
+        assert self._runtime
+        return self._thread.submit(work, self._runtime).result()
 
-    def pulse(self) -> Pulse:
-        return self._rank.pulse() if self._rank else Pulse()
+    def heartbeat(self) -> Heartbeat:
+        return self._runtime.heartbeat() if self._runtime else Heartbeat()
 
     def signal(self, generation: int, name: str) -> None:
-        """`stop` and `pause` act at the end of a step. After `halt` no update is begun."""
+        """Sets a flag. "stop" and "pause" act after a step, and "cancel" prevents any update."""
         self._signals[generation, name].set()
 
-    def cut(self, generation: int) -> None:
-        if self._rank:
-            self._rank.cut(generation)
+    def abort(self, generation: int) -> None:
+        """Interrupts any collective that this generation's rank is blocked in."""
+        if self._runtime:
+            self._runtime.abort(generation)
 
     def end_reports(self) -> None:
-        """Ends a wait in `reports`."""
-        self._reports.put((-1, Protected()))
+        """Makes a waiting call to `reports` return, by queueing a report that it will discard."""
+        self._reports.put((NO_GENERATION, SnapshotReplicated()))
 
     def reports(self, generation: int, wait_seconds: float) -> list[Report]:
-        """All that are new, as soon as there is one."""
+        """Returns all new reports of this generation. It waits up to `wait_seconds` for one."""
         new = []
         with suppress(queue.Empty):
             new.append(self._reports.get(timeout=wait_seconds))
             while True:
                 new.append(self._reports.get_nowait())
-        return [report for own, report in new if own == generation]
+        return [report for sent_in, report in new if sent_in == generation]

@@ -1,1 +1,1 @@
-"""Each module or package here is one use of the product."""
+"""Each module or package here implements one command, apart from `setup`, which they share."""

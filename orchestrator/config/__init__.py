@@ -1,1 +1,1 @@
-"""Hydra in, typed and checked values out."""
+"""This package turns command-line overrides and YAML files into a typed, validated `Config`."""

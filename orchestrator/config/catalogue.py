@@ -1,28 +1,27 @@
-"""The GPUs that the planner knows: the shipped ones, and those of a user's file."""
+"""The GPU catalogue describes each GPU type to the planner. docs/planner.md explains its fields."""
 
 import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import yaml
-
 from orchestrator.config.schema import Count, NonNegative, Positive
-from orchestrator.config.values import CONF, build_record, nearest
+from orchestrator.config.values import CONF, brief, build_record, nearest
+from orchestrator.config.yaml_file import read_yaml
 from strategies import UserError
 
-FP32_OF_TENSOR = 1 / 16
-"""Assumed where the cores or the clock are not known."""
+FP32_TO_TENSOR_RATIO = 1 / 16  # This FLOPS ratio is assumed if the cores or the clock are unknown.
+MIN_MEMORY_RATIO, MAX_MEMORY_RATIO = 0.88, 1.05
+"""A GPU matches if its reported / nominal memory is in this range, which excludes MIG slices."""
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     name: str
     memory_gb: Positive
     tensor_tflops: Positive
     memory_gb_s: Positive
-    product: str | None = None
-    """The words by which the driver's name for it is recognised."""
+    product: str | None = None  # These words must all be in the name that the NVIDIA driver gives.
     nvlink_gb_s: NonNegative = 0.0
     nvlink_gpus: Count | None = None
     pcie_gb_s: Positive = 32.0
@@ -38,32 +37,30 @@ class Gpu:
     @property
     def fp32_tflops(self) -> float:
         if self.cuda_cores and self.boost_mhz:
-            return self.cuda_cores * self.boost_mhz * 2 / 1e6  # a fused multiply-add is two
-        return self.tensor_tflops * FP32_OF_TENSOR
+            return self.cuda_cores * self.boost_mhz * 2 / 1e6  # A fused multiply-add is 2 FLOPs.
+        return self.tensor_tflops * FP32_TO_TENSOR_RATIO
 
 
 class Catalogue:
-    def __init__(self, own_file: str | None = None) -> None:
-        self._gpus = _shipped() | (_read(Path(own_file)) if own_file else {})
+    def __init__(self, custom_file: str | None = None) -> None:
+        self._gpus = _builtin_gpus() | (_read(Path(custom_file)) if custom_file else {})
 
-    def __getitem__(self, name: str) -> Gpu:
+    def __getitem__(self, name: str) -> GpuSpec:
         if name not in self._gpus:
-            alike = [known for known in self._gpus if known.startswith(name.lower())]
+            similar = [known for known in self._gpus if known.startswith(name.lower())]
+            hint = nearest(name.lower(), similar or self._gpus)
             raise UserError(
-                f"There is no GPU named {name}. {nearest(name.lower(), alike or self._gpus)}\n"
+                f"There is no GPU named {brief(name)}. {hint}\n"
                 f"Choose from: {', '.join(self._gpus)}. For others, set cluster.catalogue."
             )
         return self._gpus[name]
 
-    def recognise(self, product: str, memory: int) -> Gpu | None:
-        """From the driver's name and bytes. ECC takes up to a tenth, and a MIG slice far more."""
-        matches = (
-            gpu
-            for gpu in reversed(self._gpus.values())
-            if gpu.product and _words(gpu.product) <= _words(product)
-            if 0.88 < memory / 2**30 / gpu.memory_gb < 1.05
-        )
-        return next(matches, None)
+    def recognise(self, product: str, memory: int) -> GpuSpec | None:
+        for gpu in reversed(self._gpus.values()):
+            name_fits = gpu.product and _words(gpu.product) <= _words(product)
+            if name_fits and MIN_MEMORY_RATIO < memory / 2**30 / gpu.memory_gb < MAX_MEMORY_RATIO:
+                return gpu
+        return None
 
 
 def _words(text: str) -> set[str]:
@@ -71,23 +68,23 @@ def _words(text: str) -> set[str]:
 
 
 @cache
-def _shipped() -> dict[str, Gpu]:
+def _builtin_gpus() -> dict[str, GpuSpec]:
     return _read(CONF / "gpus.yaml")
 
 
-def _read(path: Path) -> dict[str, Gpu]:
+def _read(path: Path) -> dict[str, GpuSpec]:
     try:
-        entries = yaml.safe_load(path.read_bytes())
+        entries = read_yaml(path)
     except OSError as error:
-        raise UserError(f"Cannot read the catalogue {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"The catalogue {path} is not YAML: {error}") from None
-    if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
         raise UserError(
-            f"The catalogue {path} must map each GPU's name to its figures, as in\n"
+            f"Cannot read the catalogue {path}: {error.strerror}. Check cluster.catalogue."
+        ) from None
+    if not entries or not all(isinstance(e, dict) for e in entries.values()):
+        raise UserError(
+            f"The catalogue {path} must map each GPU's name to its specifications, as in\n"
             "my_gpu: {memory_gb: 24, tensor_tflops: 165, memory_gb_s: 1008}"
         )
     return {
-        str(name): build_record(Gpu, entry | {"name": str(name)}, f"{name} in {path}")
+        str(name): build_record(GpuSpec, entry | {"name": str(name)}, f"{name} in {path}")
         for name, entry in entries.items()
     }

@@ -1,42 +1,62 @@
-"""Every key, with its type, its limits, its default and its meaning."""
+"""This module declares the config keys. The string below a key is the help that `--help` prints."""
 
-from dataclasses import dataclass, field
+import math
+import sys
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 from strategies.layout import Offload, Recompute, Schedule
 
 
 class Limit(NamedTuple):
-    """The numbers that a key accepts: `low <= value < below`."""
+    text: str  # Error messages describe the accepted range with this text.
+    low: float  # A key accepts `low <= value < below`.
+    below: float = math.inf
+    most: float = sys.float_info.max  # A larger value gets a message that names this limit.
 
-    text: str
-    low: float
-    below: float = float("inf")
 
-
-Count = Annotated[int, Limit("a whole number of at least 1", 1)]
-Natural = Annotated[int, Limit("a whole number of at least 0", 0, 2**63)]
-Length = Annotated[int, Limit("a whole number of at least 2", 2)]
-Positive = Annotated[float, Limit("a number above 0", 5e-324)]
+MAX_PROMPTS = 256
+Count = Annotated[int, Limit("a whole number of at least 1", 1, most=2**24)]
+Step = Annotated[int, Limit("a whole number of at least 1", 1, most=2**63 - 1)]
+Natural = Annotated[int, Limit("a whole number of at least 0", 0, most=2**63 - 1)]
+Rank = Annotated[int, Limit("a whole number of at least 0", 0, most=2**16)]
+PromptCount = Annotated[int, Limit("a whole number of at least 0", 0, most=MAX_PROMPTS)]
+Length = Annotated[int, Limit("a whole number of at least 2", 2, most=2**24)]
+Positive = Annotated[float, Limit("a number above 0", math.ulp(0))]
+Capacity = Annotated[float, Limit("a number of at least 1e-9", 1e-9)]
+Factor = Annotated[float, Limit("a number above 0", math.ulp(0), most=10**15)]
 NonNegative = Annotated[float, Limit("a number of at least 0", 0)]
 Fraction = Annotated[float, Limit("a number from 0 to below 1", 0, 1)]
 Auto = Literal["auto"]
 Kind = Literal["dp", "pp", "tp", "cp", "ep", "shard"]
 
 
-def key(default: Any, meaning: str) -> Any:
-    return field(default=default, metadata={"meaning": meaning})
-
-
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str | None = key(None, "The shipped architecture that model=NAME chose")
-    path: str | None = key(None, "A Hugging Face id or folder. It takes the place of model=NAME")
-    architecture: dict[str, Any] | None = key(None, "The config.json fields that model=NAME sets")
-    factory: str | None = key(None, "The import path of a function that makes a model of your own")
-    tokenizer: str | None = key(None, "A Hugging Face id or folder. Default: the model's, or bytes")
-    revision: str | None = key(None, "A branch, tag or commit of model.path on the Hub")
-    trust_remote_code: bool = key(False, "Run the Python code that comes with the model")
+    name: str | None = None
+    """The built-in architecture in use. Choose it with model=NAME, not with this key."""
+    path: str | None = None
+    """The Hugging Face id or local folder of the model. With null, model=NAME chooses the model."""
+    architecture: dict[str, Any] | None = None
+    """The config.json fields of model=NAME. Change one as in model.architecture.hidden_size=256."""
+    config: dict[str, Any] | None = None
+    """The config.json fields of model.path to change, such as rope_theta, or null for none."""
+    factory: str | None = None
+    """The import path (MODULE:NAME) of a function that builds a custom model, or null for none."""
+    tokenizer: str | None = None
+    """The tokenizer's Hugging Face id or folder. null uses the model's, or bytes if it has none."""
+    new_tokens: str | tuple[str, ...] | None = None
+    """The special tokens to add to the model, such as [<think>,</think>], or null for none."""
+    chat_template: str | None = None
+    """The file, folder or Hugging Face id of the chat template. null uses the tokenizer's."""
+    revision: str | None = None
+    """The branch, tag or commit of model.path on the Hub. null means the main branch."""
+    trust_remote_code: bool = False
+    """If true, the Python code that comes with the model or tokenizer is allowed to run."""
+
+    @property
+    def added_tokens(self) -> tuple[str, ...]:
+        return (self.new_tokens,) if isinstance(self.new_tokens, str) else self.new_tokens or ()
 
     @property
     def title(self) -> str:
@@ -45,48 +65,100 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Natural = key(0, "Of the adapters. 0: train every weight")
-    alpha: Positive | Auto = key("auto", "Adapters count alpha / rank times. auto: twice the rank")
-    dropout: Fraction = key(0.0, "On an adapter's input")
-    targets: str | tuple[str, ...] = key("all-linear", "Projections, as peft's target_modules")
+    rank: Rank = 0
+    """The rank of the LoRA adapters. With 0 and no lora.load, every weight is trained."""
+    alpha: Positive | Auto = "auto"
+    """Each adapter's output is scaled by alpha / rank. auto sets alpha to twice the rank."""
+    dropout: Fraction = 0.0
+    """The dropout probability on the input of each LoRA adapter."""
+    targets: str | tuple[str, ...] = "all-linear"
+    """The layers that get adapters: all-linear, a list such as [q_proj,v_proj], or a regex. For
+    the experts of a mixture too, use [all-linear,experts]."""
+    train_also: str | tuple[str, ...] | None = None
+    """Whole modules to train beside the adapters, such as [embed_tokens,lm_head], or null for
+    none."""
+    load: str | None = None
+    """A peft adapter to start from, as a folder or a Hugging Face id. It sets the rank, the alpha
+    and the targets. With null, the adapters are new."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.load)
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    path: str | tuple[str, ...] | None = key(
-        None, "A file, folder, glob, URL or Hub id, or a list. Default: Python's documentation"
-    )
-    text_field: str = key("text", "The column that holds the text, or the conversation")
-    seq_len: Length | Auto = key("auto", "Tokens in a sequence. auto: the model's, up to 1,024")
-    pack: bool = key(True, "Fill sequences with several documents, kept apart in attention")
-    cache_dir: str | None = key(None, "Where tokens are kept. Default: tokens/ in run.dir")
-    weights: tuple[Positive, ...] | None = key(None, "Each path's share of the sequences")
-    encoding: str | None = key(None, "Of text files. Default: UTF-8, or UTF-16 with its mark")
-    eval_path: str | tuple[str, ...] | None = key(None, "Held-out data, named as data.path is")
-    eval_fraction: Fraction | None = key(None, "Hold out this much of the end of each file")
+    path: str | tuple[str, ...] | None = None
+    """The training data: a file, folder, glob, URL or Hub dataset id, or a list of them. With null,
+    the run trains on Python's documentation as a demonstration."""
+    text_field: str = "text"
+    """The column that holds the text or conversation. The usual chat columns are detected too."""
+    seq_len: Length | Auto = "auto"
+    """The maximum tokens per sequence. auto uses the model's context length, up to 1,024."""
+    pack: bool = True
+    """If true, several documents share a sequence, and they do not attend to each other."""
+    cache_dir: str | None = None
+    """The folder in which the tokenised data is cached. null means tokens/ in run.dir."""
+    weights: tuple[Factor, ...] | None = None
+    """The sampling weight of each path in data.path, such as [3,1]. null shuffles them together."""
+    encoding: str | None = None
+    """The character encoding of the data files, such as cp1252. null detects UTF-8 and UTF-16."""
+    format: Literal["auto", "text", "json", "csv", "tsv", "parquet", "arrow"] = "auto"
+    """The format of files with a text extension or an unknown one. auto reads them as text, and
+    refuses those that look like anything else."""
+    quoting: bool = True
+    """If true, a CSV or TSV cell may be in quotes. If false, a quote is an ordinary character."""
+    eval_path: str | tuple[str, ...] | None = None
+    """The evaluation data, in any form that data.path accepts, or null for none."""
+    eval_fraction: Fraction | None = None
+    """The fraction at the end of each file that is held out for evaluation, or null for none."""
+    columns: dict[str, Any] | None = None
+    """Your names for our columns, as in {prompt:problem,completion:solution}. null uses ours."""
+    max_rows: Step | None = None
+    """The number of rows to read from the start of each path in data.path. null reads all."""
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: Count | None = key(None, "How long, in optimizer steps")
-    epochs: Positive | None = key(None, "How long, in passes over the data. Default: 1")
-    global_batch: Count = key(16, "Sequences in an optimizer step, under every layout")
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = key(
-        "auto", "Of the arithmetic. auto: bf16 where the GPUs have it, else fp16; fp32 on CPU"
-    )
-    seed: Natural = key(0, "Of the initial weights, the order of rows and dropout")
-    max_minutes: Positive | None = key(None, "Save and stop after this long")
-    eval_every_steps: Natural | Auto = key("auto", "And at the last. auto: a tenth of the run")
-    loss: str | None = key(None, "The import path of a loss of your own")
-    compile: bool | Auto = key(
-        "auto", "Compile each layer. auto: on real GPUs, if the run is long enough to repay it"
-    )
-    kernels: Literal["auto", "reference"] = key(
-        "auto", "reference turns every fast path off, and runs the plain code of torch"
-    )
-    profile_steps: Count | tuple[Count, ...] | None = key(
-        None, "Steps to trace. Each rank's trace goes to profiles/ in run.dir"
-    )
+    steps: Step | None = None
+    """The length of the run in optimizer steps. With null, train.epochs sets the length."""
+    epochs: Factor | None = None
+    """The length of the run in passes over the data. If this and train.steps are both null, the run
+    makes one pass, or 60 steps on the demonstration data."""
+    global_batch: Count = 16
+    """The number of sequences in one optimizer step, summed over all GPUs."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """The data type of the forward and backward passes. auto uses bf16 on GPUs that support it,
+    fp16 on other GPUs, and fp32 on CPUs."""
+    seed: Natural = 0
+    """The random seed for weight initialisation, data order and dropout."""
+    max_minutes: Positive | None = None
+    """The run saves a checkpoint and stops after this many minutes. null sets no time limit."""
+    eval_every_steps: Natural | Auto = "auto"
+    """The run evaluates at this interval, before its first step and after its last. auto sets the
+    interval to a tenth of the run, and 0 evaluates only at the two ends."""
+    patience: Count | None = None
+    """The run ends after this many evaluations in a row without a lower held-out loss. With null,
+    it trains for its whole length."""
+    loss: str | None = None
+    """The import path (MODULE:NAME) of a custom loss function. null uses cross-entropy."""
+    balancing_loss: bool | NonNegative | Auto = "auto"
+    """Whether a mixture of experts adds its load-balancing loss, or that loss's coefficient. auto
+    follows output_router_logits in config.json, and is true for a built-in architecture."""
+    callbacks: str | tuple[str, ...] | None = None
+    """The import paths (MODULE:CLASS) of callbacks that run around each step, or null for none."""
+    compile: bool | Auto = "auto"
+    """If true, each layer is compiled with torch.compile. auto compiles on real GPUs when the run
+    is long enough to make up for the compile time."""
+    kernels: Literal["auto", "reference"] = "auto"
+    """auto uses optimised kernels where they suit the model, and reference uses plain PyTorch."""
+    profile_steps: Step | tuple[Step, ...] | None = None
+    """The steps whose profiler traces are written to profiles/ in run.dir, or null for none."""
+
+    @property
+    def callback_paths(self) -> tuple[str, ...]:
+        paths = self.callbacks
+        return (paths,) if isinstance(paths, str) else paths or ()
 
     @property
     def profiled_steps(self) -> tuple[int, ...]:
@@ -96,39 +168,77 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    lr: NonNegative | Auto = key("auto", "AdamW's peak rate. auto: by the kind of run")
-    betas: tuple[Fraction, Fraction] = key((0.9, 0.95), "AdamW's decay rates")
-    eps: Positive = key(1e-8, "AdamW's epsilon")
-    weight_decay: NonNegative = key(0.1, "Of parameters with two or more dimensions")
-    clip: NonNegative | None = key(1.0, "The largest global L2 norm of the gradient. 0: no limit")
-    schedule: Literal["constant", "linear", "cosine"] = key("cosine", "After the warm-up")
-    warmup_steps: Natural = key(0, "Steps over which the rate rises to optim.lr")
-    min_lr: NonNegative = key(0.0, "Where linear and cosine end")
+    lr: NonNegative | Auto = "auto"
+    """The peak learning rate. auto uses 2e-5 for fine-tuning, 2e-4 for LoRA fine-tuning, and from
+    scratch a value of at most 3e-3 that falls as the model gets wider."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's beta1 and beta2, the decay rates of its two moment estimates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon, which is added to the denominator of the update."""
+    weight_decay: NonNegative = 0.1
+    """AdamW's weight decay. It skips one-dimensional parameters, such as biases and norms."""
+    clip: NonNegative | None = 1.0
+    """Gradients are clipped to this global L2 norm. 0 or null turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """The learning rate schedule after the warm-up. wsd stays at optim.lr, and then falls linearly
+    over the last optim.decay_steps steps."""
+    warmup_steps: Natural = 0
+    """The number of steps over which the learning rate rises linearly to optim.lr."""
+    min_lr: NonNegative = 0.0
+    """The learning rate to which the linear, cosine and wsd schedules decay."""
+    warmup_fraction: Fraction | None = None
+    """The warm-up as a fraction of the run's steps, rounded up. null uses optim.warmup_steps."""
+    decay_steps: Natural | None = None
+    """The number of steps in the final decay of the wsd schedule. null is a tenth of the run."""
+
+    def warmup_length(self, steps: int) -> int:
+        """Returns the number of warm-up steps in a run of `steps` steps."""
+        if not self.warmup_fraction:
+            return self.warmup_steps
+        return math.ceil(round(self.warmup_fraction * steps, 6))  # 0.07 * 100 is just above 7.
 
 
 @dataclass(frozen=True)
 class StrategyConfig:
-    name: str = key("auto", "The preset that strategy=NAME chose")
-    uses: tuple[Kind, ...] | Auto = key("auto", "The kinds of parallelism that the preset asks for")
-    dp: Count | Auto = key("auto", "Replicas")
-    pp: Count | Auto = key("auto", "Pipeline ranks")
-    tp: Count | Auto = key("auto", "Ranks that split each layer, inside one node")
-    cp: Count | Auto = key("auto", "Ranks that split each sequence")
-    ep: Count | Auto = key("auto", "Replicas that share the experts out. It divides dp")
-    zero: Literal["auto", 0, 1, 2, 3] = key("auto", "The ZeRO stage")
-    shard: Count | Auto = key("auto", "Replicas that share one copy of the state. Below dp: HSDP")
-    micro_batch: Count | Auto = key("auto", "Sequences in one forward pass of a replica")
-    sequence_parallel: bool | Auto = key("auto", "Split the sequence between TP's blocks too")
-    pp_schedule: Schedule | Auto = key("auto", "The order of a pipeline's passes")
-    recompute: Recompute | Auto = key("auto", "What the backward pass computes again")
-    offload: Offload | Auto = key("auto", "Where master weights, gradients and moments are kept")
-    offload_dir: str | None = key(None, "For disk offload; best a local disk. Default: run.dir")
+    name: str = "auto"
+    """The strategy preset in use. Choose it with strategy=NAME, not with this key."""
+    uses: tuple[Kind, ...] | Auto = "auto"
+    """The kinds of parallelism that strategy=NAME asks for. auto lets the planner use any kind."""
+    dp: Count | Auto = "auto"
+    """The data-parallel degree, which is the number of replicas. auto lets the planner choose."""
+    pp: Count | Auto = "auto"
+    """The pipeline-parallel degree, which divides up the layers. auto lets the planner choose."""
+    tp: Count | Auto = "auto"
+    """The tensor-parallel degree, at most the GPUs of one node. auto lets the planner choose."""
+    cp: Count | Auto = "auto"
+    """The context-parallel degree, which splits each sequence. auto lets the planner choose."""
+    ep: Count | Auto = "auto"
+    """The expert-parallel degree, which must divide strategy.dp. auto lets the planner choose."""
+    zero: Literal["auto", 0, 1, 2, 3] = "auto"
+    """The ZeRO stage: 0 shards nothing, 1 shards the optimizer state, 2 also the gradients, and 3
+    also the weights. auto lets the planner choose."""
+    shard: Count | Auto = "auto"
+    """The number of replicas that share one sharded copy of the state. A value below
+    strategy.dp gives hybrid sharding (HSDP). auto lets the planner choose under the presets
+    auto and hsdp, and means strategy.dp under the others."""
+    micro_batch: Count | Auto = "auto"
+    """The number of sequences in one replica's forward pass. auto lets the planner choose."""
+    sequence_parallel: bool | Auto = "auto"
+    """If true, TP also splits norm inputs along the sequence. auto lets the planner choose."""
+    pp_schedule: Schedule | Auto = "auto"
+    """The pipeline's schedule of forward and backward passes. auto lets the planner choose."""
+    recompute: Recompute | Auto = "auto"
+    """The gradient checkpointing mode: selective keeps the outputs of projections and attention,
+    and full keeps only each layer's input. auto lets the planner choose."""
+    offload: Offload | Auto = "auto"
+    """The fp32 master weights, gradients and optimizer state can be offloaded to host memory (cpu)
+    or to files (disk). auto lets the planner choose."""
+    offload_dir: str | None = None
+    """The folder for strategy.offload=disk, ideally on a local disk. null means run.dir."""
 
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """Some like nodes of a mixed cluster."""
-
     gpu: str
     nodes: Count = 1
     gpus_per_node: Count = 8
@@ -136,68 +246,117 @@ class NodeGroup:
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    address: str | None = key(None, "A Ray address. Default: RAY_ADDRESS, else an embedded cluster")
-    nodes: Count | None = key(None, "Embedded, or planned for. Default: 1; 2 of virtual GPUs")
-    gpus_per_node: Count | None = key(
-        None, "Default: all, or 4 virtual; 8 in a plan for cluster.gpu"
-    )
-    gpu_memory_gib: Positive | None = key(None, "How much of each GPU may be used, virtual or not")
-    device: Literal["auto", "cuda", "cpu"] = key("auto", "cpu makes every GPU a virtual one")
-    gpu: str | None = key(None, "A name in the GPU catalogue. Default: what is detected")
-    groups: tuple[NodeGroup, ...] | None = key(None, "A list of {gpu, nodes, gpus_per_node}")
-    catalogue: str | None = key(None, "A YAML file of more GPUs")
-    host_memory_gib: Positive | None = key(None, "Of each node. Default: Ray's figure")
-    nvlink: bool | None = key(None, "Whether a node's GPUs have it. Default: measured, or as usual")
-    network_gbps: Positive | None = key(None, "Out of each node. Default: measured, or as usual")
-    dashboard: bool = key(False, "Start Ray's dashboard with the embedded cluster")
+    address: str | None = None
+    """The address of a running Ray cluster, as HOST:PORT. With null, RAY_ADDRESS is used if it is
+    set, and otherwise an embedded Ray cluster is started on this machine."""
+    nodes: Count | None = None
+    """The number of nodes in the embedded cluster, or in the one that you describe to plan. null
+    means 1, or 2 with virtual GPUs."""
+    gpus_per_node: Count | None = None
+    """The number of GPUs in each node. null means all of this machine's GPUs, or 4 if they are
+    virtual. If the plan command is given cluster.gpu, null means 8."""
+    gpu_memory_gib: Capacity | None = None
+    """The memory in GiB that the run may use on each real or virtual GPU. null sets no cap."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """With cpu, the run uses virtual GPUs, which are CPU processes that act as GPUs, and with cuda
+    it requires real GPUs. auto uses real GPUs if there are any."""
+    gpu: str | None = None
+    """The GPU type that the planner assumes, such as h100. With null, the type is detected."""
+    groups: tuple[NodeGroup, ...] | None = None
+    """A mixed cluster's nodes, as a list of {gpu, nodes, gpus_per_node}, or null if not mixed."""
+    catalogue: str | None = None
+    """A YAML file that adds GPU types to the catalogue. null uses only the built-in types."""
+    host_memory_gib: Capacity | None = None
+    """The host memory of each node, in GiB. null uses the amount that Ray reports."""
+    nvlink: bool | None = None
+    """If true, NVLink connects a node's GPUs. null measures that or takes it from the catalogue."""
+    network_gbps: Capacity | None = None
+    """Each node's network bandwidth in Gbit/s. null measures it or takes it from the catalogue."""
+    dashboard: bool = False
+    """If true, the embedded cluster starts Ray's dashboard."""
 
 
 @dataclass(frozen=True)
 class ElasticConfig:
-    max_restarts: Natural = key(3, "Failures in a row, with no new step between, that are survived")
-    wait_timeout_s: NonNegative | None = key(
-        1800.0, "How long to wait for GPUs, S3 or disk space. null: for ever"
-    )
-    keep_pins: bool = key(False, "Keep the preset and the pins in mid-run, and wait for GPUs")
-    min_gpus: Count | None = key(None, "With fewer, save and wait. Default: whatever fits")
-    max_gpus: Count | None = key(None, "Use no more, and ask Ray's autoscaler for so many")
-    hang_timeout_s: Positive = key(30.0, "Silence from a worker or a node that counts as a hang")
+    max_restarts: Natural = 3
+    """The run gives up after more than this many failures in a row with no new step between."""
+    wait_timeout_s: NonNegative | None = 1800.0
+    """The seconds to wait for GPUs, S3 or disk space before giving up. null waits indefinitely."""
+    keep_pins: bool = False
+    """If true, a run that loses GPUs keeps the strategy keys that you set and waits for enough
+    GPUs. If false, it relaxes those keys and continues."""
+    min_gpus: Count | None = None
+    """With fewer GPUs than this, the run saves and waits. null trains on any number that fits."""
+    max_gpus: Count | None = None
+    """The run uses at most this many GPUs, and asks Ray's autoscaler for them. null is no limit."""
+    hang_timeout_s: Positive = 30.0
+    """A worker or node that does not respond for this many seconds is treated as hung."""
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: Natural | None = key(None, "Save at every multiple of this step")
-    every_minutes: NonNegative | None = key(10.0, "Save when the last save is this old")
-    keep: Count = key(2, "How many checkpoints stay")
-    dir: str | None = key(None, "A shared folder or s3:// URL. Default: checkpoints/ in run.dir")
-    load: str | None = key(None, "A checkpoint or a run, whose weights a new run starts from")
+    every_steps: Natural | None = None
+    """A checkpoint is saved at each step that is a multiple of this. 0 or null turns that off."""
+    every_minutes: NonNegative | None = 10.0
+    """A checkpoint is saved when the last is this many minutes old. 0 or null turns that off."""
+    keep: Step = 2
+    """The number of recent checkpoints to keep. Older ones are deleted."""
+    keep_best: bool | Auto = "auto"
+    """If true, the step with the lowest held-out loss is saved, kept and exported. auto is true if
+    train.patience is set, or if export.step is best."""
+    dir: str | None = None
+    """The shared folder or s3:// URL for checkpoints. null means checkpoints/ in run.dir."""
+    load: str | None = None
+    """A checkpoint or run folder whose weights a new run starts from, or null for none."""
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    step: Step | Literal["auto", "best", "last"] = "auto"
+    """The checkpoint that export and evaluate take: a step, best or last. auto is best if the run
+    keeps its best step, and otherwise last."""
 
 
 @dataclass(frozen=True)
 class AutotuneConfig:
-    layouts: Count = key(3, "How many of the planner's best layouts autotune times")
-    steps: Count = key(5, "The steps that it times of each, after one to warm up")
+    layouts: Count = 3
+    """The number of the planner's best layouts that the autotune command times."""
+    steps: Count = 5
+    """The number of steps that autotune times for each layout, after one warm-up step."""
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = key(
-        None, "A folder or s3:// URL; an earlier run's resumes. Default: in runs/"
-    )
+    dir: str | None = None
+    """The folder or s3:// URL for the run's logs and results; if it holds an earlier run, that run
+    is resumed. null creates a new folder in runs/."""
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    tensorboard: bool = key(False, "Write TensorBoard's files to tensorboard/ in run.dir")
-    wandb: bool | str = key(False, "Log to Weights & Biases. A name chooses the project")
+    tensorboard: bool = False
+    """If true, metrics are also written for TensorBoard, to tensorboard/ in run.dir."""
+    wandb: bool | str = False
+    """If true, metrics are also logged to Weights & Biases. Give a name to set the project too."""
+    samples: PromptCount | str | tuple[str, ...] | None = None
+    """A prompt, a list of them, or a number of held-out ones. Their greedy answers are written to
+    samples.jsonl before the first step and at each evaluation. null writes none."""
+    sample_tokens: Count = 64
+    """The maximum tokens in each answer of log.samples."""
 
 
 @dataclass(frozen=True)
 class SubmitConfig:
-    address: str | None = key(None, "The Jobs server's URL. Default: as ray job submit finds it")
-    wait: bool = key(True, "Follow the job's log until it ends")
-    env: dict[str, Any] | None = key(None, "The job's variables, as submit.env.NAME=value")
-    pip: str | tuple[str, ...] | None = key(None, "Packages for the job. dependencies means ours")
+    address: str | None = None
+    """The URL of the Ray Jobs server. With null, it is RAY_API_SERVER_ADDRESS, or RAY_ADDRESS if
+    that is an http URL, or else http://127.0.0.1:8265."""
+    wait: bool = True
+    """If true, submit prints the job's log until the job ends. If false, it returns at once."""
+    env: dict[str, Any] | None = None
+    """The job's environment variables, each set as submit.env.NAME=value. null adds none."""
+    pip: str | tuple[str, ...] | None = None
+    """The pip packages for the job, or null for none. The value dependencies stands for the
+    packages that orchestrator needs."""
 
 
 @dataclass(frozen=True)
@@ -215,3 +374,10 @@ class Config:
     lora: LoraConfig = LoraConfig()
     log: LogConfig = LogConfig()
     submit: SubmitConfig = SubmitConfig()
+    export: ExportConfig = ExportConfig()
+
+    @property
+    def keeps_best(self) -> bool:
+        if self.checkpoint.keep_best == "auto":
+            return bool(self.train.patience) or self.export.step == "best"
+        return self.checkpoint.keep_best

@@ -1,29 +1,30 @@
-"""Turning plain values into a `Config` and back, with a message for each kind of mistake."""
+"""This module converts between plain values and a `Config`, and validates every value."""
 
-import difflib
-import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import MISSING, Field, asdict, fields, is_dataclass
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 
+from orchestrator.common.secrets import hide_secrets
 from orchestrator.config.conflicts import conflicts
+from orchestrator.config.hints import KEYS as KEYS
+from orchestrator.config.hints import SECTIONS as SECTIONS
+from orchestrator.config.hints import brief as brief
+from orchestrator.config.hints import check_keys
+from orchestrator.config.hints import nearest as nearest
+from orchestrator.config.hints import show as show
 from orchestrator.config.schema import Config
 from strategies import UserError
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel has the folder inside the package, and a checkout beside it.
+# conf/ is inside the package in a wheel, and next to the package in a source checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
-KEYS: dict[str, Field[Any]] = {
-    f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)
-}
-Values = dict[str, Any]
-"""By dotted key."""
+Values = dict[str, Any]  # This maps a dotted key, such as "optim.lr", to its value.
 T = TypeVar("T")
 
 
@@ -43,45 +44,50 @@ def flatten(tree: Mapping[str, Any]) -> Values:
 
 
 def to_tree(config: Config) -> dict[str, Values]:
-    """Dictionaries and lists only."""
-    return json.loads(json.dumps(asdict(config)))
+    """Returns the config as it may be saved or shown, which is with its URLs' secrets hidden."""
+    tree = map_texts(hide_secrets, asdict(config))
+    # These are text for the model, and a resume needs them exactly.
+    tree["log"]["samples"] = map_texts(str, config.log.samples)
+    tree["model"]["new_tokens"] = map_texts(str, config.model.new_tokens)
+    return tree
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """Returns the value as plain lists and dicts, with `change` applied to each text in it."""
+    if isinstance(value, dict):
+        return {name: map_texts(change, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(to_tree(config), sort_keys=False, allow_unicode=True)
 
 
-def from_yaml(path: Path) -> Config:
-    try:
-        return build(flatten(yaml.safe_load(path.read_text(encoding="utf-8"))))
-    except (yaml.YAMLError, AttributeError, UserError) as error:
-        raise UserError(f"{path} is not a run's config as it was saved: {error}") from None
-
-
-def changed(config: Config, values: Values) -> Config:
+def with_overrides(config: Config, values: Values) -> Config:
     return build(to_values(config) | values)
 
 
-def build(values: Values, *, is_whole: bool = True) -> Config:
-    """Checks every value and, if `is_whole`, that they go together. The rest get defaults."""
+def build(values: Values, *, check_conflicts: bool = True) -> Config:
+    """Returns a validated config. Keys that are not in `values` get their defaults."""
     sections: dict[str, Values] = {name: {} for name in SECTIONS}
+    check_keys(values, "The config")
     for key, value in values.items():
-        if key not in KEYS:
-            raise UserError(f"There is no key {key}. {nearest(key, KEYS) or 'See --help.'}")
         section, name = key.split(".")
         sections[section][name] = _checked(value, KEYS[key].type, key)
     config = Config(**{name: SECTIONS[name](**section) for name, section in sections.items()})
-    for problem in conflicts(config) if is_whole else ():
+    if check_conflicts and (problem := next(conflicts(config), None)):
         raise UserError(problem)
     return config
 
 
 def build_record(kind: type[T], entry: Mapping[Any, Any], where: str) -> T:
-    """A dataclass from a user's mapping, checked as keys are."""
+    """Returns a validated dataclass from a user's mapping. `where` names it in errors."""
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    for name in (name for name in entry if name not in known):
-        hint = nearest(str(name), known) or f"It takes: {', '.join(known)}."
-        raise UserError(f"{where} has the unknown field {name}. {hint}")
+    if unknown := [str(name) for name in entry if name not in known]:
+        hint = nearest(unknown[0], known) or f"Its fields are: {', '.join(known)}."
+        raise UserError(f"{where} has the unknown field {unknown[0]}. {hint}")
     if missing := [n for n, field in known.items() if field.default is MISSING and n not in entry]:
         raise UserError(f"{where} needs {' and '.join(missing)}.")
     return kind(**{n: _checked(v, known[n].type, f"{n} of {where}") for n, v in entry.items()})
@@ -90,39 +96,29 @@ def build_record(kind: type[T], entry: Mapping[Any, Any], where: str) -> T:
 def _checked(value: Any, kind: Any, name: str) -> Any:
     try:
         return _convert(value, kind)
+    except OverflowError as error:
+        raise UserError(f"{name} must be at most {error}, not {brief(value)}.") from None
     except ValueError:
-        quoted = isinstance(value, str) and value.replace(".", "").isdigit()
-        given = f'the text "{value}"' if quoted else show(value)
+        quoted = isinstance(value, str) and re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value)
+        given = f'the text "{brief(value)}"' if quoted else brief(value)
         raise UserError(f"{name} must be {_describe(kind)}, not {given}.") from None
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    names = list(known)
-    same_ending = [name for name in names if name.split(".")[-1] == word.split(".")[-1]]
-    matches = difflib.get_close_matches(word, same_ending or names, 1, 0 if same_ending else 0.5)
-    return f"Did you mean {matches[0]}?" if matches else ""
-
-
-def show(value: Any) -> str:
-    """As it would be typed."""
-    return value if isinstance(value, str) and value else json.dumps(value, default=str)
-
-
-def takes_text(key: str) -> bool:
-    if key.startswith("submit.env."):
-        return True
-    kinds = (KEYS[key].type, *get_args(KEYS[key].type)) if key in KEYS else ()
-    return str in kinds and bool not in kinds
-
-
 def _convert(value: Any, kind: Any) -> Any:
+    """Returns `value` as the type annotation `kind`, or raises `ValueError` if it does not fit.
+
+    For a number that is valid but too large, it raises `OverflowError` with the limit.
+    """
     origin, args = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         for option in args:
             with suppress(ValueError):
                 return _convert(value, option)
     elif origin is Annotated:
-        number, limit = _convert(value, args[0]), args[1]
+        limit = args[1]
+        if type(value) in (int, float) and limit.most < value < limit.below:
+            raise OverflowError(f"{limit.most:,}")
+        number = _convert(value, args[0])
         if limit.low <= number < limit.below:
             return number
     elif origin is Literal:
@@ -134,9 +130,10 @@ def _convert(value: Any, kind: Any) -> Any:
             return tuple(_convert(*pair) for pair in zip(value, kinds, strict=True))
     elif isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         return build_record(kind, value, f"the group {show(value)}")
-    elif type(value) is (origin or kind) and value != "":
-        return value
-    elif {kind, type(value)} == {int, float} and float(value).is_integer():  # 1e3 steps, or lr=1
+    elif type(value) is (origin or kind):
+        if value != "" and not (kind is str and "\0" in value):
+            return value
+    elif {kind, type(value)} == {int, float} and float(value).is_integer():  # steps=1e3 or lr=1
         return kind(value)
     raise ValueError(value)
 

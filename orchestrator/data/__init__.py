@@ -1,1 +1,1 @@
-"""Files, then a token cache, then the rows of step N."""
+"""This package reads data files into a token cache, and draws each step's rows from that."""

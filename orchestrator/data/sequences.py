@@ -1,31 +1,51 @@
-"""The rows of step N, as a function of the seed and N. There is no loader state."""
+"""This module picks the rows of step N from the seed and N, so there is no loader state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.cache import about
-from orchestrator.data.index import HELD_OUT
-from strategies import IGNORED
+from orchestrator.data.tokens import packing
+from orchestrator.data.tokens.cache_files import EVAL_PREFIX, CacheFiles
+from strategies import IGNORE_INDEX
+
+FEISTEL_ROUNDS = 6
 
 
 class Row(NamedTuple):
-    """One sequence, without padding. Positions restart at each document."""
+    """A row is one training sequence, without padding. Each field has shape [tokens]."""
 
     ids: NDArray[np.int32]
-    positions: NDArray[np.int32]
+    positions: NDArray[np.int32]  # The positions restart from 0 at each document.
     labels: NDArray[np.int32]
-    """Shifted: what follows each token. The last token of a document has no target."""
+    """Each label is the next token, or -100 if that is not a target or is in another document."""
 
     @property
     def targets(self) -> int:
-        return int((self.labels != IGNORED).sum())
+        return int((self.labels != IGNORE_INDEX).sum())
+
+
+@dataclass(frozen=True)
+class Example:
+    """An example is a group of rows, such as a pair, that always share one micro-batch."""
+
+    rows: tuple[Row, ...]
+    columns: Mapping[str, float] = field(default_factory=dict)  # These are extra data for the loss.
+
+
+ExampleSource = Callable[[int, int, int], list[Example]]
+"""An example source maps (step, batch size, seed) to a global batch, and must be deterministic."""
+
+
+def rows_of(examples: Sequence[Example]) -> list[Row]:
+    return [row for example in examples for row in example.rows]
 
 
 def document_lengths(rows: Sequence[Row]) -> NDArray[np.int64]:
@@ -33,31 +53,32 @@ def document_lengths(rows: Sequence[Row]) -> NDArray[np.int64]:
     return np.diff(np.flatnonzero(positions == 0), append=len(positions))
 
 
-class Sequences:
-    """A token cache, opened for reading."""
+class PackedDataset:
+    """This class reads rows from a token cache. `weights` has a sampling weight per data path."""
 
     def __init__(
-        self, folder: Path, weights: Sequence[float] | None = None, *, held_out: bool = False
+        self, folder: Path, weights: Sequence[float] | None = None, *, for_eval: bool = False
     ) -> None:
-        prefix = HELD_OUT * held_out
-        self._tokens = np.memmap(folder / "tokens", dtype="<i4", mode="r").reshape(-1, 2)
-        self._spans = np.load(folder / f"{prefix}spans.npy", mmap_mode="r")
-        self._bounds = np.load(folder / f"{prefix}bounds.npy", mmap_mode="r")
-        self._sizes: list[int] = about(folder)["groups"] if weights else [len(self)]
+        self._prefix = prefix = EVAL_PREFIX if for_eval else ""
+        self._files = files = CacheFiles(folder)
+        self._tokens = files.arrays["tokens"]
+        self._spans, self._bounds = files.arrays[f"{prefix}spans"], files.arrays[f"{prefix}bounds"]
+        self._sizes: list[int] = files.metadata["groups"] if weights else [len(self)]
         self._starts = [0, *accumulate(self._sizes)]
         exact = [Fraction(str(weight)) for weight in weights or [1]]
         self._shares = [weight / sum(exact[n:]) for n, weight in enumerate(exact)]
+        """Each group takes this fraction of the draws that the groups before it have left."""
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return int(self._spans[:, 1].sum())
+        return self._files.count_tokens(self._prefix)
 
     @property
     def is_packed(self) -> bool:
-        """Whether any sequence holds several documents."""
+        """Returns whether any row holds several documents."""
         return len(self._spans) > len(self)
 
     @property
@@ -69,40 +90,64 @@ class Sequences:
             yield [self[number] for number in range(start, min(start + size, len(self)))]
 
     def __getitem__(self, number: int) -> Row:
-        spans = self._spans[self._bounds[number] : self._bounds[number + 1]]
-        ids, labels = np.concatenate([self._tokens[start : start + n] for start, n in spans]).T
-        positions = np.concatenate([np.arange(n, dtype=np.int32) for _, n in spans])
-        return Row(ids, positions, np.roll(np.where(positions == 0, IGNORED, labels), -1))
+        """Returns a row. Raises `DamagedCache` if a block that it needs is damaged."""
+        if not 0 <= number < len(self):
+            raise IndexError(number)
+        first, last = self._bounds.read([(number, 2)]).tolist()
+        return self._row(self._spans.read([(first, last - first)]))
+
+    def by_source(self, seq_len: int) -> Iterator[Iterator[Row]]:
+        """Yields the rows of each data path. Packed rows mix the paths, so they are packed anew."""
+        sizes = [source["counts"].get("tokens", 0) for source in self._files.metadata["sources"]]
+        spans = self._spans.read([(0, len(self._spans))])
+        for start, stop in pairwise([0, *accumulate(sizes)]):
+            own = spans[(start <= spans[:, 0]) & (spans[:, 0] < stop)]
+            if self.is_packed:
+                rows = packing.pack(map(packing.Span._make, own.tolist()), seq_len)
+                yield (self._row(np.array(row)) for row in rows)
+            else:
+                yield map(self._row, own[:, None])
+
+    def _row(self, spans: NDArray[np.int64]) -> Row:
+        ids, labels = self._tokens.read(spans.tolist()).T
+        lengths = spans[:, 1].astype(np.int32)
+        starts = lengths.cumsum(dtype=np.int32) - lengths
+        positions = np.arange(len(ids), dtype=np.int32) - starts.repeat(lengths)
+        return Row(ids, positions, np.roll(np.where(positions == 0, IGNORE_INDEX, labels), -1))
 
     def batch(self, step: int, size: int, seed: int) -> list[Row]:
-        """Steps count from 1. They take the shuffled epochs end to end, so one may span two."""
-        return [self[self._drawn(count, seed)] for count in range((step - 1) * size, step * size)]
+        """Returns the rows of a step, counting steps from 1. A step may span two epochs."""
+        draws = range((step - 1) * size, step * size)
+        return [self[self._row_of_draw(count, seed)] for count in draws]
 
-    def _drawn(self, count: int, seed: int) -> int:
-        """Each path of a mixture takes, evenly, its share of the draws that earlier ones leave."""
+    def examples(self, step: int, size: int, seed: int) -> list[Example]:
+        return [Example((row,)) for row in self.batch(step, size, seed)]
+
+    def _row_of_draw(self, count: int, seed: int) -> int:
+        """Returns the row of draw number `count`. Each mixture group's draws are evenly spaced."""
         for group, share in enumerate(self._shares):
             earlier = int(count * share)
             if int((count + 1) * share) > earlier:
-                epoch, place = divmod(earlier, self._sizes[group])
-                key = f"{seed} {epoch}" + f" {group}" * bool(group)
-                return self._starts[group] + shuffled(place, self._sizes[group], key)
+                epoch, index = divmod(earlier, self._sizes[group])
+                key = f"{seed} {epoch} {group}" if group else f"{seed} {epoch}"
+                return self._starts[group] + shuffled(index, self._sizes[group], key)
             count -= earlier
-        raise AssertionError("the last share is all that is left")
+        raise AssertionError("the last group's share is 1, so it takes every draw that is left")
 
 
-def shuffled(place: int, count: int, key: str) -> int:
-    """Entry `place` of a permutation of `range(count)`, found without making the rest.
+def shuffled(index: int, count: int, key: str) -> int:
+    """Returns entry `index` of a permutation of `range(count)`, without computing the others.
 
     A Feistel network permutes a range of 4^k numbers, and is applied until the result is below
-    `count`. Unlike a library's generator, it cannot change under a run that is resumed.
+    `count`. Unlike a library's generator, it cannot change with an upgrade before a run resumes.
     """
     bits = (count.bit_length() + 1) // 2
     mask = (1 << bits) - 1
     while True:
-        left, right = place >> bits, place & mask
-        for turn in range(6):
-            noise = blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+        left, right = index >> bits, index & mask
+        for round_number in range(FEISTEL_ROUNDS):
+            noise = blake2b(f"{key} {round_number} {right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(noise) & mask)
-        place = left << bits | right
-        if place < count:
-            return place
+        index = left << bits | right
+        if index < count:
+            return index

@@ -1,1 +1,1 @@
-"""One rank's training. It runs without Ray and Hydra."""
+"""This package trains on one rank. It runs without Ray and Hydra."""

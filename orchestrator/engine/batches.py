@@ -1,4 +1,4 @@
-"""Slicing the global batch into this replica's micro-batches."""
+"""This module turns a global batch into this replica's padded micro-batches on the device."""
 
 import zlib
 from collections.abc import Sequence
@@ -7,73 +7,54 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.sequences import Row, Sequences, document_lengths
-from orchestrator.engine.job import Job
+from orchestrator.data.sequences import Example, Row, document_lengths, rows_of
+from orchestrator.objectives.base import Divisor
+from strategies.assignment import Assignment
 from strategies.batch import MicroBatch, bucket
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 from strategies.kernels.options import KernelOptions
-from strategies.layout import portion
 
 
-class Step(NamedTuple):
-    """All that a step needs of the data."""
+class StepData(NamedTuple):
+    """This holds one replica's micro-batches, and the sizes of the global batch."""
 
     batches: list[MicroBatch]
-    rows: int
-    """Of the global batch, as are the next three."""
-    tokens: int
-    targets: int
-    lengths: NDArray[np.int64]
-    """Of each document."""
+    examples: list[Sequence[Example]]  # These are the examples in each micro-batch.
+    counts: dict[Divisor, int]  # These count the targets, rows and examples of the global batch.
+    document_lengths: NDArray[np.int64]  # These cover all documents of the global batch.
 
 
-def rows_of_step(
-    job: Job,
-    sequences: Sequences,
-    grid: Grid,
-    kernels: KernelOptions,
-    number: int,
-    loss_scale: float,
-) -> Step:
-    train = job.config.train
-    rows = sequences.batch(number, train.global_batch, train.seed)
-    tokens, targets = sum(len(row.ids) for row in rows), sum(row.targets for row in rows)
-    seed, scale = f"{train.seed} {number}", loss_scale / max(targets, 1)
-    batches = micro_batches(rows, grid, kernels, job.seq_len, seed, scale)
-    return Step(batches, len(rows), tokens, targets, document_lengths(rows))
+class BatchSplitter(NamedTuple):
+    grid: ParallelDims
+    assignment: Assignment
+    kernels: KernelOptions
+    seq_len: int
 
+    def split(self, examples: Sequence[Example], seed: str = "") -> StepData:
+        """Returns this replica's part of a global batch. Dropout seeds are derived from `seed`."""
+        size, at = self.grid.layout.micro_batch, self.grid.coordinate
+        spans = self.assignment.micro_batches_of(at.dp, len(examples), size)
+        groups: list[Sequence[Example]] = [[examples[index] for index in span] for span in spans]
+        batches = []
+        for number, group in enumerate(groups):
+            dropout_seed = zlib.crc32(f"{seed} {at.dp} {at.cp} {number * size}".encode())
+            batches.append(self._padded(rows_of(group)).for_rank(self.grid, dropout_seed))
+        rows = rows_of(examples)
+        counts: dict[Divisor, int] = {"rows": len(rows), "examples": len(examples)}
+        counts["targets"] = sum(row.targets for row in rows)
+        return StepData(batches, groups, counts, document_lengths(rows))
 
-def micro_batches(
-    rows: Sequence[Row],
-    grid: Grid,
-    kernels: KernelOptions,
-    seq_len: int,
-    seed: str,
-    scale: float = 1.0,
-) -> list[MicroBatch]:
-    """Every replica gets the same number, as their collectives must pair up. One may be empty."""
-    layout, position = grid.layout, grid.position
-    own = [rows[number] for number in portion(len(rows), layout.dp, position.dp)]
-    most = -(-len(rows) // layout.dp)
-    batches = []
-    for start in range(0, most, layout.micro_batch):
-        some = own[start : start + layout.micro_batch]
-        batch = MicroBatch.padded(
-            some,
-            layout.slices,
-            seq_len,
-            packed=kernels.packed and kernels.fused_attention,
-            min_length=_padded_length(some, grid, kernels, seq_len),
-        )
-        dropout = zlib.crc32(f"{seed} {position.dp} {position.cp} {start}".encode())
-        batches.append(batch.for_rank(grid, dropout, scale))
-    return batches
+    def _padded(self, rows: Sequence[Row]) -> MicroBatch:
+        multiple, length = self.grid.layout.sequence_shards, self._padded_length(rows)
+        packed = self.kernels.packed and self.kernels.fused_attention
+        return MicroBatch.padded(rows, multiple, self.seq_len, packed=packed, min_length=length)
 
-
-def _padded_length(rows: Sequence[Row], grid: Grid, kernels: KernelOptions, seq_len: int) -> int:
-    """Keeps the shapes few where each new one costs a compilation or a plan of cuDNN."""
-    longest = max([2, *(len(row.ids) for row in rows)])
-    # Only the check of fused attention has shown that padding leaves this model's numbers alone.
-    if not kernels.fused_attention or (grid.device.type == "cpu" and not kernels.compile):
-        return longest
-    return seq_len if kernels.packed and kernels.compile else min(bucket(longest), seq_len)
+    def _padded_length(self, rows: Sequence[Row]) -> int:
+        """Rounds the length up where each new shape costs a compilation or a cuDNN plan."""
+        kernels, longest = self.kernels, max([2, *(len(row.ids) for row in rows)])
+        # Only the check of fused attention shows that padding does not change a model's results.
+        if not kernels.fused_attention or (self.grid.device.type == "cpu" and not kernels.compile):
+            return longest
+        if kernels.packed and kernels.compile:
+            return self.seq_len
+        return min(bucket(longest), self.seq_len)

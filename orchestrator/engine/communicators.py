@@ -1,4 +1,4 @@
-"""Small operations that make NCCL create a layout's communicators and open their connections."""
+"""These small operations make NCCL create and connect all the communicators of a layout."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,15 +6,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from strategies.grid import Grid, Group
+from strategies.grid import Group, ParallelDims
 
 
-def first_operations(grid: Grid) -> Iterator[Callable[[], None]]:
-    """Yields operations that use each communicator once. Each waits for the device.
-
-    All ranks follow one global order, so the operations cannot deadlock although they block.
-    """
-    # Every communicator takes GPU memory, and few models use the groups within a TP group.
+def first_operations(grid: ParallelDims) -> Iterator[Callable[[], None]]:
+    """Yields a blocking operation for each communicator, in a global order that cannot deadlock."""
+    # TP's subgroups are skipped, because few models use them and each one takes GPU memory.
     axes = [axis for axis in grid.groups if not axis.startswith("tp/") and axis != "pp"]
     for group in {id(grid[axis].process_group): grid[axis] for axis in axes}.values():
         if group.size > 1:
@@ -23,11 +20,11 @@ def first_operations(grid: Grid) -> Iterator[Callable[[], None]]:
         if group.size > 1:
             yield partial(_use_all_to_all, group, grid.device)
 
-    # torch gives each pair of ranks that send to each other a communicator of its own.
+    # torch creates a separate communicator for each pair of ranks that send to each other.
     pipeline = grid["pp"]
     wraps_around = pipeline.size > 2 and len(grid.layout.stages) > pipeline.size
     links = range(pipeline.size if wraps_around else pipeline.size - 1)
-    for first in (*links[::2], *links[1::2]):  # links that share no rank connect at the same time
+    for first in (*links[::2], *links[1::2]):  # Links that share no rank connect in parallel.
         second = (first + 1) % pipeline.size
         if pipeline.index in (first, second):
             yield partial(_use_link, pipeline, first, second, grid.device)
@@ -35,7 +32,7 @@ def first_operations(grid: Grid) -> Iterator[Callable[[], None]]:
 
 
 def _use_collectives(group: Group, device: torch.device) -> None:
-    """NCCL connects its trees and its rings separately, when a collective first needs them."""
+    """Runs an all-reduce and an all-gather, as NCCL connects its trees and rings on first use."""
     group.all_gather(group.all_reduce(torch.zeros(1, device=device))).tolist()
 
 

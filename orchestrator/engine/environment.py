@@ -1,7 +1,4 @@
-"""The environment variables that NCCL, gloo and torch's allocator read.
-
-This module does not import torch, because some of the variables must be set before that import.
-"""
+"""These functions configure NCCL, gloo, the allocator and threads, without importing torch."""
 
 import os
 import re
@@ -11,11 +8,11 @@ from pathlib import Path
 import psutil
 
 NCCL_SETTINGS = {
-    # Otherwise the watchdog ends the process when a peer is lost,
+    # Otherwise torch's NCCL watchdog ends the process when a peer is lost.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # or when it sees a CUDA error before the rank can report that error,
+    # Otherwise the watchdog ends the process on a CUDA error, before the rank can report it.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # and holds its group up for a minute after any error, for a dump to be written.
+    # Otherwise the watchdog blocks the group for a minute after any error, to write a dump.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
@@ -24,7 +21,7 @@ NCCL_SETTINGS = {
 def configure_nccl() -> None:
     """Makes NCCL's communicators safe to abort in a process that goes on afterwards."""
     os.environ.update(NCCL_SETTINGS)
-    _set_nccl_default("NCCL_NVLS_ENABLE", "0")  # NVSwitch multicast does not survive an abort
+    _set_nccl_default("NCCL_NVLS_ENABLE", "0")  # NVSwitch multicast does not survive an abort.
 
 
 def use_interface_of(ip: str) -> None:
@@ -44,7 +41,7 @@ def configure_allocator() -> None:
 
 def cpu_threads(cores: int, gpus: int) -> int:
     """Returns the number of CPU threads for one worker on a machine with so many cores and GPUs."""
-    # Ray sets this variable to 1 if the user has not set it, so only a higher value is a choice.
+    # Ray sets this variable to 1 if the user has not set it, so only a higher value is the user's.
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdigit() and int(chosen) > 1:
         return int(chosen)
@@ -52,9 +49,9 @@ def cpu_threads(cores: int, gpus: int) -> int:
 
 
 def _set_nccl_default(name: str, value: str) -> None:
-    """A variable would override NCCL's configuration files, so a setting there is left alone."""
-    own_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
-    for file in (own_file, "/etc/nccl.conf"):
+    """Sets a variable, unless the user has set it in the environment or in NCCL's config files."""
+    user_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
+    for file in (user_file, "/etc/nccl.conf"):
         with suppress(OSError):
             if re.search(f"^{name}=", Path(file).read_text(errors="replace"), re.MULTILINE):
                 return

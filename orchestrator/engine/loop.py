@@ -1,167 +1,203 @@
-"""A rank's life under one plan: step, snapshot and save, until the end or a request to leave."""
+"""This module runs one rank's training loop: steps, callbacks, checkpoints and snapshots."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from orchestrator.engine.job import (
-    KernelsDropped,
-    LastSave,
-    Protected,
-    Ready,
-    Report,
-    Stepped,
-    TrainingError,
-    Unprotected,
-)
-from orchestrator.engine.pace import Stragglers
+from orchestrator.engine.callbacks import Callback, create_callbacks, run_after_step, run_on_start
+from orchestrator.engine.checkpointer import AsyncCheckpointer
+from orchestrator.engine.evaluation import evaluate
 from orchestrator.engine.profiler import StepProfiler
-from orchestrator.engine.saver import Saver
-from orchestrator.engine.snapshots import Snapshots
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.engine.snapshotter import Snapshotter
+from orchestrator.engine.stragglers import StragglerDetector
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol import reports
+from orchestrator.protocol.errors import TrainingError
+from orchestrator.protocol.spec import LastSave
 
-BAD_STEPS_IN_A_ROW = 5
+MAX_BAD_STEPS, MAX_BAD_STEPS_AT_END = 5, 2
+"""These limit the non-finite gradients in a row: during a run, and at its last step."""
 
 
 @dataclass
-class Loop:
-    """Only rank 0 reports. Nothing waits for whoever reads the reports."""
+class TrainLoop:
+    """The loop trains until the last step, a stop or a pause. Only rank 0 calls `report`."""
 
     trainer: Trainer
-    attempt: str
-    report: Callable[[Report], None]
-    asked: Callable[[], Requests]
-    """What the driver wants of this rank."""
-    snapshots: Snapshots | None = None
+    attempt: str  # This keeps the loop's staging directories apart from those of earlier loops.
+    report: Callable[[reports.Report], None]
+    poll_flags: Callable[[], ControlFlags]  # It returns the driver's requests to this rank.
+    snapshotter: Snapshotter | None = None
     saves_in_background: bool = True
     last_save: LastSave | None = None
-    """If the state did not come from there. A save that an earlier plan lost is made up for."""
+    """The save interval counts from this checkpoint, so a save lost to a failure is repeated."""
     profiler: StepProfiler | None = None
+    callbacks: Sequence[Callback] = ()  # These run after those of `train.callbacks`.
     stepping_since: float | None = None
-    """None in a phase that may take any time: a first step, an evaluation or a save."""
+    """The hang timer counts from this time. None pauses it: in a first step, evaluation or save."""
 
     def run(self) -> None:
         try:
             self._run()
         finally:
-            if self.snapshots:
-                self.snapshots.close()
+            if self.snapshotter:
+                self.snapshotter.close()
 
     def _run(self) -> None:
-        trainer, stragglers = self.trainer, Stragglers(self.trainer.grid.layout)
-        trainer.wait_for_all()
-        self._tell(Ready(trainer.progress.step))
+        trainer, stragglers = self.trainer, StragglerDetector(self.trainer.grid.layout)
+        if history := trainer.spec.eval_history:
+            trainer.state = replace(trainer.state, eval_history=history)
+        configured = create_callbacks(trainer.spec.config.train.callback_paths)
+        self._callbacks = [*configured, *self.callbacks]
+        run_on_start(self._callbacks, trainer)
+        trainer.barrier()
+        self._report_on_rank_0(reports.StateRestored(trainer.state.step))
         self._reported_drops: set[str] = set()
-        # The driver must know now, as a fallback may run out of memory in the first step.
+        # Report this before the first step, in which a slower kernel may run out of memory.
         self._report_dropped_kernels()
-        self._saved_step, seconds_ago = self.last_save or (trainer.progress.step, 0.0)
-        self._saved_at, self._is_protected = time.monotonic() - seconds_ago, False
-        with Saver(trainer, self.report, may_fail=bool(self.snapshots)) as saver:
-            checkpoints = trainer.job.config.checkpoint
+        if trainer.state.step == 0 and trainer.spec.evaluates_at(0):
+            self._evaluate_at_start()
+        self._saved_step, seconds_ago = self.last_save or (trainer.state.step, 0.0)
+        self._saved_at, self._reported_replication = time.monotonic() - seconds_ago, False
+        may_fail = bool(self.snapshotter)
+        with AsyncCheckpointer(trainer, self.report, may_fail=may_fail) as checkpointer:
+            checkpoints = trainer.spec.config.checkpoint
             is_periodic = checkpoints.every_steps or checkpoints.every_minutes
             if self.saves_in_background and is_periodic and trainer.stager.is_async:
-                saver.allocate()  # The memory is pinned while the first steps run.
-            while trainer.progress.step < trainer.job.steps:
-                with self._profiling(trainer.progress.step + 1):
-                    asked = self._step(saver, stragglers)
-                    self._save(saver, asked)
-                    if asked.stop or asked.pause:
+                checkpointer.allocate()  # The memory is pinned while the first steps run.
+            while not trainer.spec.ends_at(trainer.state):
+                with self._profiling(trainer.state.step + 1):
+                    flags = self._step(checkpointer, stragglers)
+                    self._maybe_save(checkpointer, flags)
+                    if flags.stop or flags.pause:
                         return
-                    self._snapshot(asked)
+                    self._maybe_snapshot(flags)
                 self.stepping_since = time.monotonic()
 
-    def _step(self, saver: Saver, stragglers: Stragglers) -> Requests:
-        """Makes one step and reports it. Returns what any rank has asked for."""
-        metrics, asked = self.trainer.step(self._requests(saver), self._stop_the_clock)
-        self._stop_the_clock()
+    def _evaluate(self) -> dict[str, Any]:
+        """Evaluates, and adds the loss to the state. Every rank has the same loss."""
+        metrics, state = evaluate(self.trainer), self.trainer.state
+        if (loss := metrics.get("eval_loss")) is not None:
+            history = state.eval_history.after(state.step, loss, may_be_best=not state.bad_steps)
+            self.trainer.state = replace(state, eval_history=history)
+        return metrics
+
+    def _evaluate_at_start(self) -> None:
+        metrics = {"step": 0} | self._evaluate()
+        self._report_on_rank_0(reports.EvaluatedAtStart(metrics))
+        if self.snapshotter:
+            self.snapshotter.recent.append(metrics)
+
+    def _step(self, checkpointer: AsyncCheckpointer, stragglers: StragglerDetector) -> ControlFlags:
+        """Runs one step and reports it. Returns the flags that any rank has set."""
+        for callback in self._callbacks:
+            callback.before_step(self.trainer)
+        metrics, flags = self.trainer.step(self._local_flags(checkpointer))
+        self._pause_hang_timer()
+        if self.trainer.spec.evaluates_at(self.trainer.state.step):
+            # Recovering from a step that is not yet reported would leave a gap in the metrics.
+            self.trainer.is_consistent = False
+            metrics |= self._evaluate()
+        run_after_step(self._callbacks, self.trainer, metrics)
+        if self.snapshotter:  # A failure must return to the best step, until that step is saved.
+            self.snapshotter.is_held = flags.best_unsaved and not self.trainer.state.is_kept_best
         self._report_dropped_kernels()
-        self._tell(Stepped(metrics))
-        for report in stragglers.after_step(self.trainer.paces):
-            self._tell(report)
-        self._refuse_a_bad_streak()
-        if self.snapshots:
-            self.snapshots.recent.append(metrics)
-        return asked
+        self._report_on_rank_0(reports.StepFinished(metrics))
+        for report in stragglers.after_step(self.trainer.layer_timings):
+            self._report_on_rank_0(report)
+        self._check_bad_steps()
+        if self.snapshotter:
+            self.snapshotter.recent.append(metrics)
+        return flags
 
     def _report_dropped_kernels(self) -> None:
         dropped = self.trainer.fallback.dropped
         if new := {path: why for path, why in dropped.items() if path not in self._reported_drops}:
             self._reported_drops |= new.keys()
-            self._tell(KernelsDropped(new))
+            self._report_on_rank_0(reports.KernelsDropped(new))
 
     @contextmanager
     def _profiling(self, step: int) -> Iterator[None]:
-        """Starting and writing a trace take long, so a traced step is never taken for a hang."""
+        """Traces the step if the config names it. Tracing is slow, so the hang timer is paused."""
         trainer = self.trainer
-        if not self.profiler or step not in trainer.job.config.train.profiled_steps:
+        if not self.profiler or step not in trainer.spec.config.train.profiled_steps:
             yield
             return
-        self._stop_the_clock()
+        self._pause_hang_timer()
         with self.profiler.tracing(step, trainer.grid):
-            trainer.wait_for_all()
+            trainer.barrier()
             yield
-        trainer.wait_for_all()
+        trainer.barrier()
 
-    def _stop_the_clock(self) -> None:
+    def _pause_hang_timer(self) -> None:
         self.stepping_since = None
 
-    def _tell(self, report: Report) -> None:
+    def _report_on_rank_0(self, report: reports.Report) -> None:
         if self.trainer.grid.rank == 0:
             self.report(report)
 
-    def _requests(self, saver: Saver) -> Requests:
-        minutes, snapshots = self.trainer.job.config.checkpoint.every_minutes, self.snapshots
-        return self.asked()._replace(
+    def _local_flags(self, checkpointer: AsyncCheckpointer) -> ControlFlags:
+        minutes, snapshotter = self.trainer.spec.config.checkpoint.every_minutes, self.snapshotter
+        return self.poll_flags()._replace(
             save=bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes),
-            still_writing=saver.is_writing(),
-            still_copying=bool(snapshots and snapshots.is_busy()),
-            no_snapshot_yet=not (snapshots and snapshots.is_due()),
-            snapshot_refused=bool(snapshots and snapshots.refusal),
+            still_writing=checkpointer.is_writing(),
+            still_copying=bool(snapshotter and snapshotter.is_busy()),
+            no_snapshot_yet=not (snapshotter and snapshotter.is_due()),
+            snapshot_refused=bool(snapshotter and snapshotter.store_error),
+            best_unsaved=checkpointer.is_best_unsaved,
         )
 
-    def _refuse_a_bad_streak(self) -> None:
-        progress, steps = self.trainer.progress, self.trainer.job.steps
-        if progress.bad_steps >= (min(2, steps) if progress.step == steps else BAD_STEPS_IN_A_ROW):
+    def _check_bad_steps(self) -> None:
+        state, steps = self.trainer.state, self.trainer.spec.steps
+        limit = min(MAX_BAD_STEPS_AT_END, steps) if state.step == steps else MAX_BAD_STEPS
+        if state.bad_steps >= limit:
             raise TrainingError(
-                f"The gradient was not finite in {progress.bad_steps} steps in a row, up to step "
-                f"{progress.step}. Lower optim.lr, and resume."
+                f"The gradient was not finite in {state.bad_steps} steps in a row, up to step "
+                f"{state.step}. Lower optim.lr, and resume."
             )
 
-    def _save(self, saver: Saver, asked: Requests) -> None:
-        job, progress = self.trainer.job, self.trainer.progress
-        every, is_last = job.config.checkpoint.every_steps, progress.step == job.steps
-        leaves = is_last or asked.stop or asked.pause
-        # With no vault, a checkpoint is the only way to carry the state to the next plan.
-        carries = is_last or (asked.pause and not self.snapshots)
-        is_its_turn = bool(every and progress.step // every > self._saved_step // every)
-        due = asked.save or asked.stop or is_its_turn
-        # A store may be down for long. A save then waits its turn, and training does not wait.
-        is_busy = job.shelf.may_be_down and (asked.still_writing or saver.is_unsealed)
-        due &= asked.stop or not (is_busy or (job.shelf.may_be_down and asked.pause))
-        # After a bad step the weights are suspect, and must not push good checkpoints out.
-        begins = carries or (due and not progress.bad_steps)
-        if not asked.still_writing:
-            saver.all_have_written()
-        if begins:
-            in_background = self.saves_in_background and not leaves
-            saver.begin(job.shelf.draft(progress.step, self.attempt), in_background=in_background)
-            self._saved_step, self._saved_at = progress.step, time.monotonic()
-        elif leaves and not (is_busy and asked.pause):
-            saver.finish()
+    def _maybe_save(self, checkpointer: AsyncCheckpointer, flags: ControlFlags) -> None:
+        spec, state = self.trainer.spec, self.trainer.state
+        every, is_last = spec.config.checkpoint.every_steps, spec.ends_at(state)
+        is_leaving = is_last or flags.stop or flags.pause
+        # Without snapshots, a checkpoint is the only way to carry the state to the next plan.
+        must_save = is_last or state.is_kept_best or (flags.pause and not self.snapshotter)
+        is_scheduled = bool(every and state.step // every > self._saved_step // every)
+        is_remote = spec.checkpoint_dir.retry.is_remote
+        is_busy = is_remote and (flags.still_writing or checkpointer.is_pending)
+        # An object store may be down for a long time, and neither training nor a resize should
+        # wait for it. So a periodic save is postponed until the previous one has finished.
+        is_postponed = is_busy or (is_remote and flags.pause)
+        due = flags.stop or ((flags.save or is_scheduled) and not is_postponed)
+        # Weights that gave a non-finite gradient must not replace good checkpoints.
+        should_save = must_save or (due and not state.bad_steps)
+        if not flags.still_writing:
+            checkpointer.finalize()
+        if should_save:
+            staging_dir = spec.checkpoint_dir.staging_dir(state.step, self.attempt)
+            in_background = self.saves_in_background and not is_leaving
+            checkpointer.begin(staging_dir, in_background=in_background)
+            self._saved_step, self._saved_at = state.step, time.monotonic()
+        elif is_leaving and not (is_busy and flags.pause):
+            checkpointer.finish()
+        if is_leaving and self.snapshotter and not checkpointer.is_pending:
+            self.snapshotter.is_held = False
 
-    def _snapshot(self, asked: Requests) -> None:
-        if not self.snapshots or asked.still_copying:
+    def _maybe_snapshot(self, flags: ControlFlags) -> None:
+        if not self.snapshotter or flags.still_copying:
             return
-        if asked.snapshot_refused:
-            if reason := self.snapshots.abandon():
-                self._tell(Unprotected(reason))
+        if flags.snapshot_refused:
+            if reason := self.snapshotter.abandon():
+                self._report_on_rank_0(reports.SnapshotsStopped(reason))
             return
-        if self.snapshots.last and not self._is_protected:
-            self._is_protected = True
-            self._tell(Protected())
-        if not asked.no_snapshot_yet and self.trainer.progress.step < self.trainer.job.steps:
-            self.snapshots.take()
+        if self.snapshotter.last and not self._reported_replication:
+            self._reported_replication = True
+            self._report_on_rank_0(reports.SnapshotReplicated())
+        is_due = not flags.no_snapshot_yet and not self.snapshotter.is_held
+        if is_due and not self.trainer.spec.ends_at(self.trainer.state):
+            self.snapshotter.take()
             if not self.trainer.stager.is_async:
-                # The copy blocks. A rank that waited for it in the next step would seem to hang.
-                self.trainer.wait_for_all()
+                # The copy blocks. Without a barrier, a rank that waits for it would seem to hang.
+                self.trainer.barrier()

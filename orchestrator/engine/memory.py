@@ -1,52 +1,48 @@
-"""How much memory a step takes on this rank's GPU, real or virtual."""
+"""This module measures and limits the memory that a step takes on a real or virtual GPU."""
 
 import ctypes
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
-from orchestrator.engine.live_bytes import LiveBytes
+from orchestrator.engine.virtual_gpu import VirtualGpuTracker
 
-LIBRARY_HEADROOM_BYTES = 2**30
-"""torch's cache leaves this much free for NCCL's buffers, cuBLAS's handles and CUDA's kernels."""
+LIBRARY_HEADROOM_BYTES = 2**30  # This much stays free for NCCL, cuBLAS and CUDA's kernels.
 
 
-class Meter(ABC):
+class MemoryTracker:
     def adopt(self, tensors: Iterable[Tensor]) -> None:
-        """Says that these, made outside `counting`, are on the GPU."""
-        return
+        """Counts these tensors as GPU memory, although they were created outside `counting`."""
 
     def counting(self) -> AbstractContextManager[None]:
-        """Around work that happens on the GPU."""
+        """Returns a context in which new tensors count as GPU memory."""
         return nullcontext()
 
     def sample(self) -> None:
-        """Called where the use of memory may be at its highest."""
-        return
+        """Records the current use. Call it where the use may be at its peak."""
 
-    @abstractmethod
     def take_peak(self) -> int:
-        """The most bytes in use since the last call."""
+        """Returns the peak bytes in use since the last call."""
+        raise NotImplementedError
 
 
-def meter_for(device: torch.device, cap_gib: float | None) -> Meter:
-    """Past the cap, an allocation raises `torch.OutOfMemoryError`. Only a cap slows the step."""
+def memory_tracker_for(device: torch.device, cap_gib: float | None) -> MemoryTracker:
+    """Returns the device's tracker. Allocations past the cap raise `torch.OutOfMemoryError`."""
     cap = int(cap_gib * 2**30) if cap_gib else None
     if device.type == "cuda":
-        return CudaMeter(device, cap)
-    return HeapMeter() if cap is None else CappedMeter(cap)
+        return CudaMemoryTracker(device, cap)
+    return HeapMemoryTracker() if cap is None else CappedMemoryTracker(cap)
 
 
 def allocator_limit(available: int, cap: int | None) -> int:
-    """Returns the bytes that torch's allocator may take of those that nothing else has taken."""
+    """Returns how many of the `available` bytes torch's caching allocator may use."""
     limit = available - min(LIBRARY_HEADROOM_BYTES, available // 10)
     return min(limit, cap or limit)
 
 
-class CudaMeter(Meter):
+class CudaMemoryTracker(MemoryTracker):
     def __init__(self, device: torch.device, cap: int | None) -> None:
         self._device = device
         free, total = torch.cuda.mem_get_info(device)
@@ -59,22 +55,17 @@ class CudaMeter(Meter):
         return peak
 
 
-class CappedMeter(LiveBytes, Meter):
-    """For a virtual GPU with a cap: an exact count."""
+class CappedMemoryTracker(VirtualGpuTracker, MemoryTracker):
+    """This counts a capped virtual GPU's tensors exactly, which slows every operation."""
 
 
-class _MallInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in (
-            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-        )
-    )
+class _MallInfo(ctypes.Structure):  # This is glibc's `struct mallinfo2`.
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
 
 
-class HeapMeter(Meter):
-    """For a virtual GPU without one: how far the C heap has grown. 0 before glibc 2.33."""
+class HeapMemoryTracker(MemoryTracker):
+    """This reports the C heap's growth, for a virtual GPU with no cap. It needs glibc 2.33."""
 
     def __init__(self) -> None:
         self._mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", lambda: _MallInfo())

@@ -1,4 +1,4 @@
-"""Brief measurements for the planner and `doctor`: of a GPU, of links, and of a layout's steps."""
+"""These functions time a GPU, a link or a layout's steps, for the planner and for `doctor`."""
 
 import time
 from collections.abc import Callable
@@ -9,15 +9,15 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from orchestrator.engine.job import Job
-from strategies.grid import Grid
+from orchestrator.protocol.spec import TrainSpec
+from strategies.grid import ParallelDims
 
 MIB = 2**20
 TRIALS = 3
 TRIAL_SECONDS = 0.1
 """A trial on a real GPU queues about this much work, and waits for the device once."""
 MESSAGE_BYTES = {"cuda": (16 * MIB, 64 * MIB, 256 * MIB, 1024 * MIB), "cpu": (4 * MIB,)}
-"""NVLink needs the largest of these to saturate, and a slow network would take minutes over it."""
+"""These sizes are tried in turn. The largest saturates NVLink, but is too slow elsewhere."""
 SATURATED_SECONDS = 0.05
 """A message that takes this long spends less than a hundredth of that on latency."""
 
@@ -32,7 +32,7 @@ def _seconds_per_call(work: Callable[[], object], device: torch.device, calls: i
 
 
 def _calls_per_trial(seconds_per_call: float, device: torch.device) -> int:
-    """A CPU has no queue to keep full, so one call is enough there."""
+    """Returns how many calls fill a trial. A CPU has no kernel queue, so one call is enough."""
     return max(int(TRIAL_SECONDS / seconds_per_call), 1) if device.type == "cuda" else 1
 
 
@@ -52,7 +52,7 @@ def _kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
         return min(_seconds_per_call(work, device, calls) for _ in range(TRIALS))
 
     def without_waiting_for_a_core() -> float:
-        """Virtual GPUs share their cores, and a busy neighbour must not make one look slow."""
+        """Times one call, minus its wait for a core, so that other processes do not count."""
         started, queued = time.perf_counter(), _run_queue_seconds()
         work()
         waited = _run_queue_seconds() - queued
@@ -62,7 +62,7 @@ def _kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def measure_gpu(device: torch.device) -> dict[str, float]:
-    """Returns operations or bytes a second, under their names in `Speeds`."""
+    """Returns the GPU's speeds in FLOP/s or bytes per second, named as the fields of `Speeds`."""
     real = device.type == "cuda"
     side, size = (4096, 256 * MIB) if real else (384, 32 * MIB)
 
@@ -80,8 +80,8 @@ def measure_gpu(device: torch.device) -> dict[str, float]:
     return found
 
 
-def measure_link(grid: Grid, axis: str) -> float:
-    """Returns the bytes a second that each rank sends in an all-reduce along `axis`.
+def measure_link(grid: ParallelDims, axis: str) -> float:
+    """Returns the bytes per second that each rank sends in an all-reduce along `axis`.
 
     This is the bus bandwidth of nccl-tests. All groups of the axis send at once, as they do in
     training, and every rank returns the figure of the slowest group.
@@ -89,14 +89,14 @@ def measure_link(grid: Grid, axis: str) -> float:
     group, device = grid[axis], grid.device
 
     def seconds(message: torch.Tensor, calls: int = 1) -> float:
-        """All ranks get the same answer, so they choose the same sizes and numbers of calls."""
-        own = _seconds_per_call(lambda: group.all_reduce(message), device, calls)
-        slowest = torch.tensor([own], device=device)
+        """Returns the slowest rank's time, so all ranks choose the same sizes and call counts."""
+        local = _seconds_per_call(lambda: group.all_reduce(message), device, calls)
+        slowest = torch.tensor([local], device=device)
         dist.all_reduce(slowest, dist.ReduceOp.MAX, group=grid["world"].process_group)
         return slowest.item()
 
     sizes = MESSAGE_BYTES[device.type]
-    if len(sizes) > 1:  # NCCL connects in the first call, which would pass for a slow link.
+    if len(sizes) > 1:  # NCCL connects in the first call, which would look like a slow link.
         seconds(torch.zeros(sizes[0] // 4, device=device))
     for size in sizes:
         message = torch.zeros(size // 4, device=device)
@@ -106,9 +106,10 @@ def measure_link(grid: Grid, axis: str) -> float:
     return 2 * (group.size - 1) / group.size * message.nbytes / best
 
 
-def measure_node(grid: Grid) -> dict[str, float]:
+def measure_node(grid: ParallelDims) -> dict[str, float]:
     """Measures the links and one GPU of a grid in which each TP group is a node."""
-    by_ranks: dict[tuple[int, ...], float] = {}  # In a node of two, the pair is the node.
+    # On a node with two GPUs, "pair" and "node" are the same ranks, which are measured once.
+    by_ranks: dict[tuple[int, ...], float] = {}
     links = {}
     for name, axis in {"pair": "tp/2", "node": "tp", "network": "replicate"}.items():
         group = grid.groups.get(axis)
@@ -118,13 +119,13 @@ def measure_node(grid: Grid) -> dict[str, float]:
     return links | (measure_gpu(grid.device) if grid.rank == 0 else {})
 
 
-def time_steps(grid: Grid, job: Job, steps: int) -> tuple[float, float]:
-    """The median seconds of a step and the peak GiB, after a step to warm up. Nothing is saved."""
+def time_steps(grid: ParallelDims, spec: TrainSpec, steps: int) -> tuple[float, float]:
+    """Returns the median step time in seconds and the peak memory in GiB, after a warm-up step."""
     # The driver imports this module for `doctor`, and need not wait for `transformers` then.
-    from orchestrator.engine.trainer import Requests, Trainer
+    from orchestrator.engine.trainer import ControlFlags, Trainer
 
-    trainer = Trainer(replace(job, held_out=None), grid)
+    trainer = Trainer(replace(spec, eval_tokens=None), grid)
     trainer.restore(None)
-    lines = [trainer.step(Requests())[0] for _ in range(1 + steps)][1:]
+    lines = [trainer.step(ControlFlags())[0] for _ in range(1 + steps)][1:]
     seconds = median(line["step_seconds"] for line in lines)
     return seconds, max(line["peak_memory_gib"] for line in lines)

@@ -1,4 +1,4 @@
-"""Tracing the steps that `train.profile_steps` names, with `torch.profiler`."""
+"""This module traces the steps that `train.profile_steps` names, with `torch.profiler`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,19 +7,17 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 
 
 @dataclass(frozen=True)
 class StepProfiler:
-    folder: Path
-    """The traces are written to this folder, which is on the rank's own node."""
-    publish: Callable[[Path, str], None]
-    """This takes a trace and the name that it gets in the run folder."""
+    folder: Path  # The traces are written to this folder, which is on the rank's node.
+    publish: Callable[[Path, str], None]  # It takes a trace file and its name in the run folder.
 
     @contextmanager
-    def tracing(self, step: int, grid: Grid) -> Iterator[None]:
-        """Writes a trace of the block that Perfetto and `chrome://tracing` open."""
+    def tracing(self, step: int, grid: ParallelDims) -> Iterator[None]:
+        """Traces the `with` block, in a format that Perfetto and `chrome://tracing` can open."""
         activities = [ProfilerActivity.CPU]
         if grid.device.type == "cuda":
             activities.append(ProfilerActivity.CUDA)

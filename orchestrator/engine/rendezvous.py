@@ -1,4 +1,4 @@
-"""Joining the other ranks, and getting free of them: over NCCL on real GPUs, else over gloo."""
+"""This module forms and aborts process groups. They use NCCL on real GPUs, and gloo on CPUs."""
 
 import json
 import os
@@ -13,37 +13,37 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from orchestrator.engine import environment, torch_internals
+from orchestrator.engine import environment
 from orchestrator.engine.communicators import first_operations
-from orchestrator.engine.job import Halted
-from strategies import Layout
-from strategies.grid import TIMEOUT, Grid
+from orchestrator.protocol.errors import GenerationCancelled
+from strategies import Layout, torch_internals
+from strategies.grid import TIMEOUT, ParallelDims
 
 Address = str | tuple[str, int]
-"""A file, for ranks on one machine, or the host and port of rank 0."""
+"""An address is a file's path, for ranks on one machine, or else the host and port of rank 0."""
 POLL_SECONDS = 0.003
 
 
-class Meeting:
-    """One generation's process groups. `cut` is for another thread than the one that trains."""
+class ProcessGroupManager:
+    """This class owns one generation's process groups. Another thread may cancel and abort them."""
 
-    def __init__(self, halted: threading.Event | None = None) -> None:
-        self._halted = halted or threading.Event()
+    def __init__(self, cancelled: threading.Event | None = None) -> None:
+        self._cancelled = cancelled or threading.Event()
         self._is_nccl = False
         self._sockets: list[socket.socket] = []
-        self._cutting = threading.Lock()
+        self._abort_lock = threading.Lock()
         self._not_connecting = threading.Event()
         self._not_connecting.set()
 
-    def join(
+    def init(
         self,
         layout: Layout,
         rank: int,
         device: torch.device,
         address: Address,
         listener: socket.socket | None = None,
-    ) -> Grid:
-        """For a port, rank 0 brings the listening socket. torch's own would listen everywhere."""
+    ) -> ParallelDims:
+        """Joins the other ranks, and forms the groups of `layout`."""
         self._store = store = _open_store(address, layout.gpus, rank, listener)
         members = {"rank": rank, "world_size": layout.gpus}
         if device.type == "cuda":
@@ -51,63 +51,65 @@ class Meeting:
             environment.configure_nccl()
             self._is_nccl = True
             dist.init_process_group("nccl", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
-            return self.connect(Grid.form(layout, device))
+            return self.connect(ParallelDims.form(layout, device))
 
-        # gloo's socket thread spins if it pushes the sender off its core. Under this policy, which
-        # gloo's threads inherit, none that wakes does that. Small messages go five times as fast.
+        # gloo's socket thread can preempt the sending thread, and then spin waiting for the sender.
+        # Under SCHED_BATCH, which gloo's threads inherit, a thread that wakes up preempts no other.
+        # That makes small messages five times as fast.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        self._store = store = _HaltableStore(store, self._halted)
+        self._store = store = _CancellableStore(store, self._cancelled)
         before = {inode for inode, _ in _open_sockets()}
         dist.init_process_group("gloo", store=store, timeout=TIMEOUT, **members)  # type: ignore[arg-type]
-        grid = Grid.form(layout, device)
-        new = [line for inode, line in _open_sockets() if inode not in before]
-        self._sockets = _gloos_among(new, store, rank, layout.gpus)
-        return self._unless_halted(grid)
+        grid = ParallelDims.form(layout, device)
+        new = [sock for inode, sock in _open_sockets() if inode not in before]
+        self._sockets = _gloo_sockets(new, store, rank, layout.gpus)
+        return self._unless_cancelled(grid)
 
-    def connect(self, grid: Grid) -> Grid:
+    def connect(self, grid: ParallelDims) -> ParallelDims:
         """Creates the NCCL communicators now, while the GPU's memory is still empty.
 
-        torch would create each one at its first collective, in the middle of a step. They are
-        blocking, because torch holds a communicator's lock while it waits for a non-blocking one,
-        and an abort needs the same lock. So no rank begins until all are known to have arrived.
+        torch would create each one at its first collective, in the middle of a step. The
+        communicators are blocking, because torch holds a non-blocking one's lock while it waits,
+        and an abort needs the same lock. Creating a blocking one cannot be interrupted, so no rank
+        begins until all ranks have arrived.
         """
         if self._store.add("arrived", 1) == grid.layout.gpus:
             self._store.set("all arrived", "")
-        _HaltableStore(self._store, self._halted).wait(["all arrived"])
+        _CancellableStore(self._store, self._cancelled).wait(["all arrived"])
         self._not_connecting.clear()
         try:
             for operation in first_operations(grid):
-                self._unless_halted(grid)
+                self._unless_cancelled(grid)
                 operation()
         finally:
             self._not_connecting.set()
-        return self._unless_halted(grid)
+        return self._unless_cancelled(grid)
 
     def wait_until_not_connecting(self, seconds: float) -> bool:
         """Returns False if the rank is still creating communicators after that time."""
         return self._not_connecting.wait(seconds)
 
-    def _unless_halted(self, grid: Grid) -> Grid:
-        if self._halted.is_set():  # a cut came too early to find anything
-            raise Halted
+    def _unless_cancelled(self, grid: ParallelDims) -> ParallelDims:
+        if self._cancelled.is_set():  # An abort may have come before there was a group to abort.
+            raise GenerationCancelled
         return grid
 
-    def cut(self) -> None:
-        """Frees this rank from any collective that it waits in, even behind a frozen peer."""
-        # An abort takes a while, and ends by forgetting all groups. Those of the next meeting must
-        # not be formed before that, nor be aborted by a late call.
-        with self._cutting:
+    def abort(self) -> None:
+        """Interrupts any collective that this rank is blocked in, even if a peer is frozen."""
+        # An abort takes a while, and ends by unregistering all groups. The lock keeps the next
+        # generation's groups from forming before that, and from being hit by a late abort.
+        with self._abort_lock:
             if self._is_nccl:
                 torch_internals.abort_nccl()
-        for line in self._sockets:  # gloo's own `abort` does nothing
+        for sock in self._sockets:  # gloo's `abort` does nothing, so its sockets are shut down.
             with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
+                sock.shutdown(socket.SHUT_RDWR)
 
-    def leave(self) -> None:
-        """Afterwards the process can join another meeting."""
-        self.cut()
-        with self._cutting:
+    def destroy(self) -> None:
+        """Aborts and frees the groups, so that the process can join another generation."""
+        self.abort()
+        with self._abort_lock:
             self._is_nccl = False
         torch_internals.forget_groups()
         while self._sockets:
@@ -119,23 +121,24 @@ def _open_store(
 ) -> dist.Store:
     if isinstance(address, str):
         return dist.FileStore(address, ranks)
+    # Rank 0's `listener` is bound to `address`. torch's own socket would listen on all interfaces.
     descriptor = listener.detach() if listener and rank == 0 else None
     return dist.TCPStore(
         *address, ranks, rank == 0, TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
     )
 
 
-class _HaltableStore(dist.Store):
-    """A rank that dies before it has joined would otherwise keep the rest waiting for its keys."""
+class _CancellableStore(dist.Store):
+    """This store's waits can be cancelled, in case a rank dies before it has set its keys."""
 
-    def __init__(self, store: dist.Store, halted: threading.Event) -> None:
+    def __init__(self, store: dist.Store, cancelled: threading.Event) -> None:
         super().__init__()
-        self._store, self._halted = store, halted
+        self._store, self._cancelled = store, cancelled
 
     def wait(self, keys: Sequence[str], _timeout: timedelta | None = None) -> None:
         while not self._store.check(list(keys)):
-            if self._halted.wait(POLL_SECONDS):
-                raise Halted
+            if self._cancelled.wait(POLL_SECONDS):
+                raise GenerationCancelled
 
     def get(self, key: str) -> bytes:
         self.wait([key])
@@ -149,26 +152,26 @@ class _HaltableStore(dist.Store):
 
 
 def _open_sockets() -> Iterator[tuple[int, socket.socket]]:
-    """A duplicate of each TCP socket, which stays that socket whatever becomes of the original."""
+    """Yields each IP socket's inode and a duplicate, which is safe if the original is closed."""
     for path in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):  # another thread may close it meanwhile
+        with suppress(OSError):  # Another thread may close the descriptor meanwhile.
             if stat.S_ISSOCK(os.fstat(int(path.name)).st_mode):
-                line = socket.socket(fileno=os.dup(int(path.name)))
-                if line.family in (socket.AF_INET, socket.AF_INET6):
-                    yield os.fstat(line.fileno()).st_ino, line
+                sock = socket.socket(fileno=os.dup(int(path.name)))
+                if sock.family in (socket.AF_INET, socket.AF_INET6):
+                    yield os.fstat(sock.fileno()).st_ino, sock
 
 
-def _gloos_among(
+def _gloo_sockets(
     sockets: list[socket.socket], store: dist.Store, rank: int, ranks: int
 ) -> list[socket.socket]:
-    """Ray opens sockets too. Gloo's are those to or from a port that a rank began to listen on."""
+    """Returns gloo's sockets and not Ray's. One end of each is a rank's new listening port."""
     listening = [s for s in sockets if s.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)]
-    store.set(f"ports/{rank}", json.dumps([line.getsockname()[:2] for line in listening]))
+    store.set(f"ports/{rank}", json.dumps([sock.getsockname()[:2] for sock in listening]))
     ports = {tuple(end) for n in range(ranks) for end in json.loads(store.get(f"ports/{n}"))}
 
-    def is_gloos(line: socket.socket) -> bool:
-        with suppress(OSError):  # it listens, or its peer has gone
-            return bool({line.getsockname()[:2], line.getpeername()[:2]} & ports)
+    def belongs_to_gloo(sock: socket.socket) -> bool:
+        with suppress(OSError):  # The socket is a listener, or its peer has gone.
+            return bool({sock.getsockname()[:2], sock.getpeername()[:2]} & ports)
         return False
 
-    return list(filter(is_gloos, sockets))
+    return list(filter(belongs_to_gloo, sockets))

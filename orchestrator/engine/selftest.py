@@ -1,4 +1,4 @@
-"""Checks that a device computes right, against NumPy in float64 on the host."""
+"""This module checks a device's results against NumPy's, computed in float64 on the host."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-"""The largest error that is allowed, as a share of the reference's largest value."""
+"""These are the largest errors allowed, as a share of the reference's largest value."""
 BLOCK_BYTES = {"cuda": 2**28, "cpu": 2**22}
+REPEATS = {"cuda": 50, "cpu": 3}
+TESTED_SHARE_OF_MEMORY = 0.8
+SCRATCH_BLOCKS = 3
+"""Comparing a block with its pattern takes the memory of about this many more blocks."""
 
 
 class SelfTest(NamedTuple):
     errors: list[str]
-    """Each says what came out wrong. A sound device has none."""
     digests: dict[str, str]
-    """A hash of each operation's result. Devices of one `platform` agree bit for bit."""
+    """This has a hash of each operation's result. Healthy devices of one `platform` agree."""
     platform: str
 
 
@@ -33,12 +36,12 @@ def self_test(device: torch.device, *, bf16: bool) -> SelfTest:
         error = np.abs(found - expected).max() / np.abs(expected).max()
         if not error <= TOLERANCES[first.dtype]:  # This form catches a NaN too.
             errors.append(f"its {name} is off by {error:.2g} of the reference's largest value")
-        elif not all(torch.equal(operation(), first) for _ in range(50 if real else 3)):
+        elif not all(torch.equal(operation(), first) for _ in range(REPEATS[device.type])):
             errors.append(f"its {name} changes from one call to the next")
     if wrong := _wrong_words_in_memory(device):
         errors.append(f"{wrong:,} words of its memory did not keep what was written")
     platform = f"torch {torch.__version__}"
-    if real:  # cuBLAS repeats its bits only on GPUs with the same number of multiprocessors.
+    if real:  # cuBLAS is bitwise reproducible only among GPUs with the same number of SMs.
         properties = torch.cuda.get_device_properties(device)
         platform += f", {properties.name}, {properties.multi_processor_count}"
     return SelfTest(errors, digests, platform)
@@ -47,10 +50,10 @@ def self_test(device: torch.device, *, bf16: bool) -> SelfTest:
 def _operations(
     device: torch.device, bf16: bool
 ) -> Iterator[tuple[str, Callable[[], Tensor], Any]]:
-    """Yields each operation's name, a function that runs it, and the right result."""
+    """Yields each operation's name, a function that runs it, and the expected result."""
     real = device.type == "cuda"
     side = 2048 if real else 256
-    # The inputs are rounded to bf16, so that every type holds them, and TF32 does too.
+    # The inputs are rounded to bf16, so that every dtype and TF32 represent them exactly.
     drawn = np.random.default_rng(0).standard_normal((2, side, side), dtype=np.float32)
     inputs = torch.from_numpy(drawn).bfloat16().float()
     a, b = inputs.double().numpy()
@@ -73,8 +76,9 @@ def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 def _wrong_words_in_memory(device: torch.device) -> int:
     """Fills most of a real GPU's free memory with a pattern and its inverse, and reads it back."""
     size, count = BLOCK_BYTES[device.type], 2
-    if device.type == "cuda":  # Comparing a block takes about three more.
-        count = max(int(0.8 * torch.cuda.mem_get_info(device)[0]) // size - 3, 1)
+    if device.type == "cuda":
+        usable = int(TESTED_SHARE_OF_MEMORY * torch.cuda.mem_get_info(device)[0])
+        count = max(usable // size - SCRATCH_BLOCKS, 1)
     blocks = [torch.empty(size // 4, dtype=torch.int32, device=device) for _ in range(count)]
     wrong = 0
     for pattern in (0x55555555, ~0x55555555):

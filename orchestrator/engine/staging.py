@@ -1,8 +1,8 @@
-"""Copies a rank's state to host memory for snapshots and checkpoints, while training goes on.
+"""This module copies a rank's state to host memory, for both snapshots and checkpoints.
 
 `torch.distributed.checkpoint.staging.DefaultStager` does not fit here. It copies whole storages,
-where a rank saves only some rows of a tensor. It pins memory during the first copy, and it offers
-no event, so the next update would have to wait on the host.
+but a rank saves only some rows of a tensor. It pins memory during the first copy. It also exposes
+no CUDA event, so the next update would have to wait on the host.
 """
 
 import logging
@@ -20,66 +20,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.state.boxes import Box
+from orchestrator.state.shards import TensorShard
 from orchestrator.state.snapshot import in_batches
 
-ALIGNMENT = 64
-Staged = Callable[[], list[Box]]
-"""Waits until a copy has arrived, and returns its boxes. Any thread may call it."""
+ALIGNMENT = 64  # Each shard starts at a multiple of this many bytes in its buffer.
+Staged = Callable[[], list[TensorShard]]
+"""This waits until a copy has finished, and returns its shards. Any thread may call it."""
 
 
-class HostCopy:
-    """Host memory with the shapes of some boxes. It is allocated once, in the background."""
+class HostBuffer:
+    """This is host memory with the shapes of some shards. It is allocated in the background."""
 
-    def __init__(self, batches: list[Future[list[Box]]]) -> None:
+    def __init__(self, batches: list[Future[list[TensorShard]]]) -> None:
         self._batches = batches
 
     def is_ready(self) -> bool:
         return all(batch.done() for batch in self._batches)
 
-    def boxes(self) -> list[Box]:
+    def shards(self) -> list[TensorShard]:
         """Waits until the memory is allocated."""
-        return [box for batch in self._batches for box in batch.result()]
+        return [shard for batch in self._batches for shard in batch.result()]
 
     def cancel(self) -> None:
-        """Stops allocating."""
         for batch in self._batches:
             batch.cancel()
 
 
 class HostStager:
-    """Copies state from the GPU on a side stream. State on the host is copied before it returns."""
+    """This class copies GPU state on a side stream. State on the host is copied synchronously."""
 
     def __init__(self, device: torch.device, *, offloaded: bool) -> None:
         self.is_async = device.type == "cuda" and not offloaded
-        self._device, self._pins = device, self.is_async
+        self._device, self._pinned_for = device, device if self.is_async else None
         self._runtime: Any = torch.get_device_module(device)
         self._stream = self._runtime.Stream()
         self._copied: Any = None
         self._allocator = ThreadPoolExecutor(1, "allocate-staging")
 
-    def allocate(self, boxes: Iterable[Box]) -> HostCopy:
-        """Returns at once. The thread that allocates holds no reference to the GPU's memory."""
-        shapes = (replace(box, data=box.data.to("meta")) for box in boxes)
-        allocate = partial(_allocate_like, pinned_for=self._device if self._pins else None)
-        return HostCopy([self._allocator.submit(allocate, batch) for batch in in_batches(shapes)])
+    def allocate(self, shards: Iterable[TensorShard]) -> HostBuffer:
+        """Starts allocating a buffer, on a thread that holds no reference to the GPU's memory."""
+        shapes = (replace(shard, data=shard.data.to("meta")) for shard in shards)
+        allocate = partial(_allocate_like, pinned_for=self._pinned_for)
+        return HostBuffer([self._allocator.submit(allocate, batch) for batch in in_batches(shapes)])
 
-    def stage(self, state: Iterable[Box], into: HostCopy, buffers: Iterable[Box] = ()) -> Staged:
+    def stage(
+        self, state: Iterable[TensorShard], into: HostBuffer, buffers: Iterable[TensorShard] = ()
+    ) -> Staged:
         """Starts a copy of `state` and `buffers` as they are after the work queued so far.
 
         Only the optimizer changes `state`, and it must call `wait_before_update` first. A forward
         pass may change the model's `buffers`, so they are copied on the compute stream.
         """
-        copies = into.boxes()
-        others = [replace(b, data=b.data.to("cpu", non_blocking=True, copy=True)) for b in buffers]
+        copies = into.shards()
+        extras = [replace(b, data=b.data.to("cpu", non_blocking=True, copy=True)) for b in buffers]
         self._stream.wait_stream(self._runtime.current_stream())
         with self._runtime.stream(self._stream):
-            for box, copy in zip(state, copies, strict=True):
-                copy.data.copy_(box.data, non_blocking=True)
-        # A thread that waits for a blocking event sleeps, and would otherwise spin.
-        self._copied = self._runtime.Event(**({"blocking": True} if self._pins else {}))
+            for shard, copy in zip(state, copies, strict=True):
+                copy.data.copy_(shard.data, non_blocking=True)
+        # With `blocking`, a thread that waits for the event sleeps instead of spinning.
+        self._copied = self._runtime.Event(**({"blocking": True} if self._pinned_for else {}))
         self._copied.record(self._stream)
-        return partial(_after, self._copied, self._device, copies + others)
+        return partial(_await_copy, self._copied, self._device, copies + extras)
 
     def wait_before_update(self) -> None:
         """Makes the compute stream wait for the copies in flight. The host does not wait."""
@@ -87,49 +88,49 @@ class HostStager:
             self._copied.wait()
             self._copied = None
 
-    def in_turn(self, batches: Sequence[list[Box]]) -> Iterator[list[Box]]:
+    def stream_to_host(self, batches: Sequence[list[TensorShard]]) -> Iterator[list[TensorShard]]:
         """Yields each batch on the host, through one buffer that the next batch overwrites."""
         if not self.is_async:
             yield from batches
             return
         size = max((_offsets(batch)[-1] for batch in batches), default=0)
-        memory = _host_bytes(size, self._device if self._pins else None)
+        memory = _host_bytes(size, self._pinned_for)
         for batch in batches:
             copies = _views_like(batch, memory)
-            for box, copy in zip(batch, copies, strict=True):
-                copy.data.copy_(box.data)
+            for shard, copy in zip(batch, copies, strict=True):
+                copy.data.copy_(shard.data)
             yield copies
 
 
-def _after(event: Any, device: torch.device, boxes: list[Box]) -> list[Box]:
+def _await_copy(event: Any, device: torch.device, shards: list[TensorShard]) -> list[TensorShard]:
     torch.get_device_module(device).set_device(device)  # A new thread starts on GPU 0.
     event.synchronize()
-    return boxes
+    return shards
 
 
-def _offsets(boxes: list[Box]) -> list[int]:
-    """Returns where each box starts in one buffer, and then the buffer's size."""
-    sizes = (-(-box.data.nbytes // ALIGNMENT) * ALIGNMENT for box in boxes)
+def _offsets(shards: list[TensorShard]) -> list[int]:
+    """Returns the byte offset of each shard in one buffer, followed by the buffer's size."""
+    sizes = (-(-shard.data.nbytes // ALIGNMENT) * ALIGNMENT for shard in shards)
     return list(accumulate(sizes, initial=0))
 
 
-def _views_like(boxes: list[Box], memory: Tensor) -> list[Box]:
+def _views_like(shards: list[TensorShard], memory: Tensor) -> list[TensorShard]:
     views = []
-    for box, start in zip(boxes, _offsets(boxes), strict=False):
-        data = memory[start : start + box.data.nbytes].view(box.data.dtype).view(box.data.shape)
-        views.append(replace(box, data=data))
+    for shard, start in zip(shards, _offsets(shards), strict=False):
+        flat = memory[start : start + shard.data.nbytes].view(shard.data.dtype)
+        views.append(replace(shard, data=flat.view(shard.data.shape)))
     return views
 
 
-def _allocate_like(boxes: list[Box], pinned_for: torch.device | None) -> list[Box]:
-    return _views_like(boxes, _host_bytes(_offsets(boxes)[-1], pinned_for))
+def _allocate_like(shards: list[TensorShard], pinned_for: torch.device | None) -> list[TensorShard]:
+    return _views_like(shards, _host_bytes(_offsets(shards)[-1], pinned_for))
 
 
 def _host_bytes(size: int, pinned_for: torch.device | None) -> Tensor:
     """Allocates host memory, and pins it if a GPU is given.
 
-    `pin_memory=True` would round the size up to a power of two, and fault the pages in inside the
-    CUDA driver. Registering pages that are already there takes a tenth of the time in the driver.
+    `pin_memory=True` would round the size up to a power of two, and take its page faults in the
+    CUDA driver. Registering pages that are already resident takes a tenth of that driver time.
     """
     if pinned_for is None or not size:
         return torch.empty(size, dtype=torch.uint8)
@@ -137,8 +138,8 @@ def _host_bytes(size: int, pinned_for: torch.device | None) -> Tensor:
     array = np.frombuffer(pages, np.uint8)
     array.fill(0)
     address = array.ctypes.data
-    # A failure stays behind as the last CUDA error of its thread, which a later kernel launch
-    # there would raise. So the call gets a thread of its own.
+    # A failure is stored as the calling thread's last CUDA error, and that thread's next kernel
+    # launch would raise it. So the call runs on a separate thread.
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(pinned_for,)) as pool:
         error = int(pool.submit(torch.cuda.cudart().cudaHostRegister, address, size, 0).result())
     if error:
@@ -152,6 +153,6 @@ def _host_bytes(size: int, pinned_for: torch.device | None) -> Tensor:
 
 
 def _unpin(address: int, device: torch.device, _pages: mmap.mmap) -> None:
-    """Runs on a thread, so that no recovery waits for it. The pages are freed when it returns."""
+    """Unpins the pages, which are then freed. It runs on a thread, so no recovery waits for it."""
     torch.cuda.set_device(device)
     torch.cuda.cudart().cudaHostUnregister(address)

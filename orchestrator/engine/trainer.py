@@ -1,9 +1,9 @@
-"""One rank's state, and the one training step that every layout uses."""
+"""This module holds one rank's training state, and the training step that every layout uses."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,256 +11,270 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from orchestrator.data.sequences import Sequences
-from orchestrator.engine import optimizer
-from orchestrator.engine.batches import micro_batches, rows_of_step
+from orchestrator.data.sequences import ExampleSource, PackedDataset
+from orchestrator.engine.batches import BatchSplitter, StepData
 from orchestrator.engine.fallback import Fallback
-from orchestrator.engine.job import Halted, Job
-from orchestrator.engine.memory import meter_for
-from orchestrator.engine.model import DTYPES
-from orchestrator.engine.objective import Objective
-from orchestrator.engine.pace import Pace
-from orchestrator.engine.shape import attention_windows
-from orchestrator.engine.staging import HostCopy, HostStager, Staged
+from orchestrator.engine.memory import memory_tracker_for
+from orchestrator.engine.staging import HostBuffer, HostStager, Staged
+from orchestrator.engine.step_loss import StepLoss
+from orchestrator.engine.stragglers import LayerTimer
+from orchestrator.model.loading import DTYPES
+from orchestrator.model.shape import attention_windows
+from orchestrator.objectives import objective_for
+from orchestrator.objectives.base import Objective
+from orchestrator.optim import schedule
+from orchestrator.optim.base import build_optimizer
+from orchestrator.optim.params import frozen_shards
 from orchestrator.planner.shape import attended_pairs
-from orchestrator.state.boxes import MODEL, Box
+from orchestrator.protocol.errors import GenerationCancelled
+from orchestrator.protocol.spec import TrainSpec
 from orchestrator.state.checkpoint import Checkpoint
-from orchestrator.state.manifest import Progress
-from orchestrator.state.shares import assign_shares
+from orchestrator.state.manifest import TrainState
+from orchestrator.state.replica_split import assign_writers
+from orchestrator.state.shards import MODEL, TensorShard
 from orchestrator.state.snapshot import Snapshot
-from strategies import gradients
+from strategies.assignment import Assignment
 from strategies.batch import to_device
 from strategies.compose import compose
-from strategies.grid import Grid
-from strategies.offload import store_for
-from strategies.pipeline import Pipeline
+from strategies.grid import ParallelDims
+from strategies.parallel import gradients
+from strategies.parallel.offload import allocator_for
 from strategies.rotary import fix_frequencies
+from strategies.stage import Stage
+
+CLIP_EPSILON = 1e-6  # Clipping adds this to the norm, as torch's `clip_grad_norm_` does.
 
 
-class Requests(NamedTuple):
-    """What any rank may ask of all. It travels with the loss, so all act at the same step."""
+class ControlFlags(NamedTuple):
+    """The flags of all ranks are gathered with the loss, so that all act at the same step."""
 
     save: bool = False
     stop: bool = False
-    pause: bool = False
-    """For a new plan."""
-    still_writing: bool = False
-    """The last checkpoint."""
-    still_copying: bool = False
-    """The last snapshot."""
-    no_snapshot_yet: bool = False
-    snapshot_refused: bool = False
+    pause: bool = False  # The driver wants to start a new plan.
+    still_writing: bool = False  # The previous checkpoint is still being written.
+    still_copying: bool = False  # The previous snapshot is still being copied.
+    no_snapshot_yet: bool = False  # The next snapshot is not due yet.
+    snapshot_refused: bool = False  # The previous snapshot could not be stored.
+    best_unsaved: bool = False  # The checkpoint of the best step has not been written yet.
 
 
 class Trainer:
-    """Every rank of the grid makes the same calls in the same order."""
+    """A trainer holds one rank's state and runs its steps. All ranks must make the same calls."""
 
-    def __init__(self, job: Job, grid: Grid, halted: Callable[[], bool] = lambda: False) -> None:
-        self.job, self.grid, self._halted = job, grid, halted
-        self.progress = Progress()
-        self.is_intact = False
-        """Whether the boxes hold exactly the state after `progress.step`."""
-        self.paces: list[tuple[float, float]] = []
-        config, offloaded = job.config, grid.layout.offload != "none"
+    def __init__(
+        self,
+        spec: TrainSpec,
+        grid: ParallelDims,
+        cancelled: Callable[[], bool] = lambda: False,
+        *,
+        assignment: Assignment | None = None,
+        objective: Objective | None = None,
+        examples: ExampleSource | None = None,
+    ) -> None:
+        """Builds the model, which `restore` then loads. Once `cancelled()` is true, steps raise."""
+        self.spec, self.grid, self._cancelled = spec, grid, cancelled
+        self.state = TrainState()
+        self.is_consistent = False  # If true, the shards hold exactly the state after `state.step`.
+        self.layer_timings: list[tuple[float, float]] = []  # Each rank has (seconds, tokens).
+        config, offloaded = spec.config, grid.layout.offload != "none"
         dtype = DTYPES[config.train.precision]
-        self.fallback = Fallback(job.kernels, grid, dtype, self.tell_all)
-        self._kernels = kernels = self.fallback.kernels
-        sequences = Sequences(job.tokens, job.config.data.weights)
-        self._rows_of = lru_cache(1)(partial(rows_of_step, job, sequences, grid, kernels))
-        self.meter = meter_for(grid.device, config.cluster.gpu_memory_gib)
-        self._scaled = config.train.precision == "fp16"
-        self._store = store = store_for(grid.layout.offload, grid.device, job.offload_folder)
-        self.stages = compose(job.model, grid, dtype, store, job.frozen, job.start.lora, kernels)
-        weights = [(w, w in stage.fixed) for stage in self.stages for w in stage.weights]
-        self.shards = [optimizer.Shard(weight, store) for weight, fixed in weights if not fixed]
-        self._fixed = [
-            box
-            for weight in (weight for weight, fixed in weights if fixed)
-            for _, box in optimizer.boxes_of(weight, MODEL, optimizer.own_tensor(weight))
-        ]
-        self._adam = optimizer.AdamW(self.shards, store, config.optim, offloaded=offloaded)
+        self.fallback = Fallback(spec.kernels, grid, dtype, self.all_gather_scalars)
+        kernels = self.fallback.kernels
+        assignment = assignment or Assignment((1,) * grid.layout.dp)
+        assignment.check(grid.layout)
+        self._objective = objective or objective_for(config)
+        self._draw_examples = examples or PackedDataset(spec.tokens, config.data.weights).examples
+        self.splitter = BatchSplitter(grid, assignment, kernels, spec.seq_len)
+        self.data_of_step = lru_cache(1)(self._load_step)  # The cache holds the prefetched step.
+        self.memory = memory_tracker_for(grid.device, config.cluster.gpu_memory_gib)
+        self._scales_loss = config.train.precision == "fp16"
+        self._allocator = allocator_for(grid.layout.offload, grid.device, spec.offload_folder)
+        unused, lora = spec.unused_params, spec.initial_weights.lora
+        self.stages = compose(spec.model, grid, dtype, self._allocator, unused, lora, kernels)
+        trained = [w for stage in self.stages for w in stage.weights if w not in stage.frozen_base]
+        frozen = [w for stage in self.stages for w in stage.weights if w in stage.frozen_base]
+        self.optimizer = build_optimizer(spec.optimizer, trained, config.optim, self._allocator)
+        self.param_states = self.optimizer.params
+        self._frozen_shards = [shard for weight in frozen for shard in frozen_shards(weight)]
         self.stager = HostStager(grid.device, offloaded=offloaded)
         if not offloaded:
-            self.meter.adopt(w.parameter for w, _ in weights if w.master is not None)
-            self.meter.adopt(box.data for box in (*self.boxes(), *self._fixed))
-        self._windows = attention_windows(job.model)
-        self._pace = Pace(self.stages[0])
-        self._objective = Objective(job, self.stages[-1], self.meter.sample)
+            self.memory.adopt(w.parameter for w in trained + frozen if w.master is not None)
+            self.memory.adopt(shard.data for shard in (*self.state_shards(), *self._frozen_shards))
+        self._windows = attention_windows(spec.model)
+        self._layer_timer = LayerTimer(self.stages[0])
         for stage in self.stages:
-            fix_frequencies(stage.model, job.seq_len)
+            fix_frequencies(stage.model, spec.seq_len)
             for layer in stage.layers:
-                layer.register_forward_hook(self._after_a_layer)
+                layer.register_forward_hook(self._after_layer)
 
-    def boxes(
-        self, *, moments: bool = True, once: bool = False, first_shard: int = 0
-    ) -> Iterator[Box]:
-        """This rank's state. With `once`, only its share of what the ranks save between them."""
-        shards = self.shards[first_shard:] + self.shards[:first_shard]
-        held = (box for shard in shards for _, box in shard.boxes(moments=moments))
-        for box in self.own_state if once else held:
-            yield box
-            self._store.release(box.data)
-        yield from self.buffers(once=once)
+    def state_shards(
+        self, *, optimizer: bool = True, deduplicate: bool = False, first_shard: int = 0
+    ) -> Iterator[TensorShard]:
+        """Yields this rank's state. With `deduplicate`, it yields only what this rank saves."""
+        params = self.param_states[first_shard:] + self.param_states[:first_shard]
+        held = (shard for param in params for _, shard in param.shards(optimizer=optimizer))
+        for shard in self.saved_shards if deduplicate else held:
+            yield shard
+            self._allocator.release(shard.data)  # A shard on disk then leaves host memory.
+        yield from self.buffers(deduplicate=deduplicate)
 
-    def buffers(self, *, once: bool = False) -> Iterator[Box]:
-        """The model's persistent buffers. They are looked up anew, as a model may rebind them."""
+    def buffers(self, *, deduplicate: bool = False) -> Iterator[TensorShard]:
+        """Yields the persistent buffers. Each call looks them up, as a model may rebind them."""
         for stage in self._stages_with_buffers:
-            for name, buffer in stage.kept_buffers(once=once).items():
-                yield Box.whole(MODEL + name, buffer)
+            for name, buffer in stage.saved_buffers(deduplicate=deduplicate).items():
+                yield TensorShard.whole(MODEL + name, buffer)
 
     @cached_property
-    def _stages_with_buffers(self) -> list[Any]:
-        return [stage for stage in self.stages if stage.kept_buffers(once=False)]
+    def _stages_with_buffers(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.saved_buffers(deduplicate=False)]
 
     @cached_property
-    def shares(self) -> list[tuple[Box, bool]]:
-        """The weights and moments in parts, each with whether this rank saves it."""
-        held = (pair for shard in self.shards for pair in shard.boxes(moments=True))
-        return assign_shares(held, self.grid)
+    def assigned_shards(self) -> list[tuple[TensorShard, bool]]:
+        """Returns (part of a shard, whether this rank saves it) for all of this rank's state."""
+        held = (pair for param in self.param_states for pair in param.shards(optimizer=True))
+        return assign_writers(held, self.grid)
 
     @cached_property
-    def own_state(self) -> list[Box]:
-        return [box for box, is_own in self.shares if is_own]
+    def saved_shards(self) -> list[TensorShard]:
+        return [shard for shard, is_writer in self.assigned_shards if is_writer]
 
-    def stage(self, into: HostCopy) -> Staged:
-        """Starts a copy of `boxes(once=True)` to memory that was allocated for `own_state`."""
-        return self.stager.stage(self.own_state, into, self.buffers(once=True))
+    def stage(self, into: HostBuffer) -> Staged:
+        """Starts a copy of this rank's `saved_shards` into host memory."""
+        return self.stager.stage(self.saved_shards, into, self.buffers(deduplicate=True))
 
     def restore(self, origin: Snapshot | Path | None) -> None:
-        """Fills the state from memory, from a checkpoint or as it is at the start of the run."""
-        if not origin or self._fixed:
-            start = self.job.start.open()
-            for box in chain(self._fixed, () if origin else self.boxes(moments=False)):
-                start.fill(box)
-                self._store.release(box.data)
+        """Loads the state from a snapshot or a checkpoint. With None, it starts the run anew."""
+        if not origin:
+            self._load_initial(chain(self._frozen_shards, self.state_shards(optimizer=False)))
+            scale = schedule.INITIAL_LOSS_SCALE if self._scales_loss else 1.0
+            self.state = TrainState(loss_scale=scale)
+        elif self._frozen_shards:  # The base weights of a LoRA run are never saved.
+            self._load_initial(self._frozen_shards)
         if isinstance(origin, Snapshot):
             self._load(origin)
         elif origin:
-            self.job.shelf.patiently(lambda: self._load(Checkpoint(origin)), self._wait)
-        else:
-            self.progress = Progress(loss_scale=optimizer.FIRST_LOSS_SCALE if self._scaled else 1.0)
-        self.is_intact = True
+            self.spec.checkpoint_dir.retry.call(lambda: self._load(Checkpoint(origin)), self._wait)
+        self.is_consistent = True
+
+    def _load_initial(self, shards: Iterable[TensorShard]) -> None:
+        initial_weights = self.spec.initial_weights.open()
+        for shard in shards:
+            initial_weights.load_into(shard)
+            self._allocator.release(shard.data)
 
     def _load(self, saved: Snapshot | Checkpoint) -> None:
-        # Replicas start at different tensors, so they do not all read one holder or file at once.
-        first = len(self.shards) * self.grid.position.dp // self.grid.layout.dp
-        saved.fill_all(self.boxes(first_shard=first))
-        self.progress = saved.progress
+        # Replicas start at different tensors, so they do not all read one store or file at once.
+        first = len(self.param_states) * self.grid.coordinate.dp // self.grid.layout.dp
+        saved.load_all(self.state_shards(first_shard=first))
+        self.state = saved.state
 
     def _wait(self, seconds: float) -> bool:
+        """Sleeps between two retries, and returns whether to stop retrying."""
         time.sleep(seconds)
-        return self._halted()
+        return self._cancelled()
 
-    def _after_a_layer(self, *_: object) -> None:
-        self.meter.sample()
-        if self._halted():  # a long step need not run on to its next collective
-            raise Halted
+    def _after_layer(self, *_: object) -> None:
+        self.memory.sample()
+        if self._cancelled():  # This ends a long step without waiting for its next collective.
+            raise GenerationCancelled
 
-    def step(
-        self, asked: Requests, before_evaluating: Callable[[], None] = lambda: None
-    ) -> tuple[dict[str, Any], Requests]:
-        """Returns the step's metrics and all ranks' requests, the same on every rank."""
-        with self.meter.counting():
-            metrics, asked = self._step(asked)
-            if self.job.evaluates_at(self.progress.step):
-                # A state offered before its step is reported would leave a gap in the curve.
-                self.is_intact = False
-                before_evaluating()
-                metrics["eval_loss"] = self._evaluate()
-                self.is_intact = True
-            return metrics, asked
+    def step(self, flags: ControlFlags) -> tuple[dict[str, Any], ControlFlags]:
+        """Runs one step. Returns its metrics, and the flags that any rank has set."""
+        with self.memory.counting():
+            return self._step(flags)
 
-    def _step(self, asked: Requests) -> tuple[dict[str, Any], Requests]:
+    def _step(self, flags: ControlFlags) -> tuple[dict[str, Any], ControlFlags]:
         started = time.perf_counter()
-        optim, step, scale = self.job.config.optim, self.progress.step + 1, self.progress.loss_scale
-        batches, rows, tokens, targets, lengths = self._rows_of(step, scale)
-
-        objective, sums = self._objective.begin(scale / rows)
-        Pipeline(self.stages, self.grid, batches, objective).run()
+        optim, step, scale = self.spec.config.optim, self.state.step + 1, self.state.loss_scale
+        data, loss = self.data_of_step(step), self.new_loss(scale)
+        loss.pipeline(data).run()
         squared_norm = self._finish_gradients()
-        self._rows_of(step + 1, scale)  # while the device is still at work
-        # The step's one wait for the device. Past it, every collective of the step has finished,
-        # so a failed one cannot leave garbage in the weights.
-        measures = self.meter.take_peak(), self._pace.seconds, self._pace.tokens
-        loss, aux_loss, counted, squares, peaks, times, sizes, news, *requests = self.tell_all(
-            *sums, squared_norm, *measures, self.fallback.has_news, *asked
-        )
-        self.fallback.agree(news)
-        self.paces = list(zip(times, sizes, strict=True))
-        self._pace.end_step()
+        self.data_of_step(step + 1)  # This prefetches the next step's data while the GPU is busy.
+        measures: dict[str, Tensor | float] = {
+            "squared_norm": squared_norm,
+            "peak_bytes": self.memory.take_peak(),
+            "layer_seconds": self._layer_timer.seconds,
+            "layer_tokens": self._layer_timer.tokens,
+            "has_new_failure": self.fallback.has_new_failure,
+        }
+        # This is the step's only wait for the GPU. After it, every collective of the step has
+        # finished, so a failed one cannot leave garbage in the weights.
+        sums, all_flags, gathered = self.gather_named(loss.local_sums, flags._asdict(), measures)
+        self.fallback.share_failures(gathered["has_new_failure"])
+        timings = zip(gathered["layer_seconds"], gathered["layer_tokens"], strict=True)
+        self.layer_timings = list(timings)
+        self._layer_timer.end_step()
 
-        count = self._objective.count(targets, sum(counted))
-        divisor = scale * count / max(targets, 1)
-        norm = math.sqrt(sum(squares)) / divisor
-        finite, lr = math.isfinite(norm), optimizer.learning_rate(optim, step, self.job.steps)
+        losses, divisor = loss.finish(sums)
+        norm = math.sqrt(sum(gathered["squared_norm"])) / divisor
+        finite, lr = math.isfinite(norm), schedule.learning_rate(optim, step, self.spec.steps)
         self.stager.wait_before_update()
-        self.is_intact = False
+        self.is_consistent = False
         if finite:
-            excess = max((norm + 1e-6) / optim.clip, 1.0) if optim.clip else 1.0
-            self._adam.update(lr, self.progress.updates, divisor * excess)
-        self._adam.clear_gradients()
-        self.progress = optimizer.advance(self.progress, finite=finite, scaled=self._scaled)
-        self.is_intact = True
+            clipping = max((norm + CLIP_EPSILON) / optim.clip, 1.0) if optim.clip else 1.0
+            self.optimizer.step(lr, self.state.updates, divisor * clipping)
+        self.optimizer.zero_grad()
+        self.state = schedule.advance(self.state, finite=finite, scaled=self._scales_loss)
+        self.is_consistent = True
 
-        seconds = time.perf_counter() - started
+        seconds, tokens = time.perf_counter() - started, int(data.document_lengths.sum())
         metrics = {
             "step": step,
             "time": time.time(),
-            "loss": sum(loss) / count,
+            "loss": losses.pop("loss"),
             "grad_norm": norm,
             "lr": lr,
             "tokens": tokens,
-            "target_tokens": targets,
+            "target_tokens": data.counts["targets"],
             "step_seconds": seconds,
             "tokens_per_second": tokens / seconds,
             "gpus": self.grid.layout.gpus,
-            "peak_memory_gib": max(peaks) / 2**30,
-            "attended_pairs": attended_pairs(lengths, self._windows),
+            "peak_memory_gib": max(gathered["peak_bytes"]) / 2**30,
+            "attended_pairs": attended_pairs(data.document_lengths, self._windows),
+            **losses,
         }
-        if self._objective.balance is not None:
-            metrics["aux_loss"] = sum(aux_loss) / rows
-        metrics |= {"loss_scale": scale} if self._scaled else {}
-        metrics |= {} if finite else {"skipped": True}
-        return metrics, Requests(*map(any, requests))
+        if self._scales_loss:
+            metrics["loss_scale"] = scale
+        if not finite:
+            metrics["skipped"] = True
+        return metrics, ControlFlags(*map(any, all_flags.values()))
 
-    def _evaluate(self) -> float:
-        """The loss over all held-out rows, without dropout."""
-        assert self.job.held_out
-        held_out = Sequences(self.job.held_out, held_out=True)
-        (objective, sums), targets = self._objective.begin(), 0
-        for stage in self.stages:
-            stage.eval()
-        for rows in held_out.in_order(self.job.config.train.global_batch):
-            targets += sum(row.targets for row in rows)
-            batches = micro_batches(rows, self.grid, self._kernels, self.job.seq_len, "")
-            Pipeline(self.stages, self.grid, batches, objective).run_forward()
-        for stage in self.stages:
-            stage.train()
-        loss, _, counted = map(sum, self.tell_all(*sums))
-        return loss / self._objective.count(targets, counted)
+    def _load_step(self, step: int) -> StepData:
+        train = self.spec.config.train
+        examples = self._draw_examples(step, train.global_batch, train.seed)
+        return self.splitter.split(examples, f"{train.seed} {step}")
+
+    def new_loss(self, loss_scale: float = 1.0) -> StepLoss:
+        balancing_loss = self.spec.config.train.balancing_loss
+        return StepLoss(self._objective, self.stages, self.memory, loss_scale, balancing_loss)
 
     def _finish_gradients(self) -> Tensor:
-        """Returns this rank's share of their squared norm."""
+        """Sums the gradients of shared weights. Returns this rank's part of the squared norm."""
         held = [
             (piece, gradient)
-            for shard in self.shards
-            if (gradient := shard.gradient) is not None
-            for piece in shard.weight.pieces
+            for param in self.param_states
+            if (gradient := param.gradient) is not None
+            for piece in param.weight.pieces
         ]
-        gradients.add_up_partial(held, self.grid)
-        return gradients.squared_norm(held, self.grid, self._store)
+        gradients.reduce_partial_gradients(held, self.grid)
+        return gradients.squared_norm(held, self.grid, self._allocator)
 
-    def tell_all(self, *numbers: Tensor | float) -> list[list[float]]:
-        """Each of the numbers as every rank has it."""
+    def all_gather_scalars(self, *numbers: Tensor | float) -> list[list[float]]:
+        """Returns, for each of the numbers, its value on every rank. This waits for the GPU."""
         plain = [0 if isinstance(number, Tensor) else number for number in numbers]
-        mine = to_device(torch.tensor(plain, dtype=torch.float64), self.grid.device)
-        for place, number in enumerate(numbers):
+        local = to_device(torch.tensor(plain, dtype=torch.float64), self.grid.device)
+        for index, number in enumerate(numbers):
             if isinstance(number, Tensor):
-                mine[place] = number
-        told = self.grid["world"].all_gather(mine[None]).T.tolist()
-        if self._halted():  # an aborted collective of NCCL ends with garbage, and with no error
-            raise Halted
-        return told
+                local[index] = number
+        gathered = self.grid["world"].all_gather(local[None]).T.tolist()
+        if self._cancelled():  # An aborted NCCL collective returns garbage, and raises no error.
+            raise GenerationCancelled
+        return gathered
 
-    def wait_for_all(self) -> None:
-        self.tell_all(0)
+    def gather_named(self, *groups: Mapping[str, Tensor | float]) -> list[dict[str, list[float]]]:
+        """Replaces each number in the groups with its values on all ranks, in one collective."""
+        gathered = iter(self.all_gather_scalars(*(n for group in groups for n in group.values())))
+        return [{name: next(gathered) for name in group} for group in groups]
+
+    def barrier(self) -> None:
+        self.all_gather_scalars(0)

@@ -1,1 +1,1 @@
-"""Model shape, nodes and pins in, a plan out. Pure functions, with no torch and no Ray."""
+"""This package chooses a layout. It imports neither torch nor Ray. Start at `choose.choose`."""

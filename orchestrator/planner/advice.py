@@ -1,60 +1,60 @@
-"""When nothing fits: how near it came, and what would make it fit."""
+"""This module says how much memory is missing if no layout fits, and which changes would help."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil, inf
 
+from orchestrator.common.format import format_bytes
 from orchestrator.config.schema import StrategyConfig
-from orchestrator.config.words import in_bytes
 from orchestrator.planner import rules
 from orchestrator.planner.estimate import Estimate
 from orchestrator.planner.hardware import Node
-from orchestrator.planner.memory import whole_state
+from orchestrator.planner.memory import unsharded_state
 from orchestrator.planner.search import Search
 from orchestrator.planner.shape import Workload
 
-MOST_GPUS = 2**14
-SHORTEST_SEQUENCE = 16
+MAX_GPUS, MIN_SEQ_LEN = 2**14, 16
+"""The advice never suggests more GPUs or shorter sequences than these."""
 
 
-def is_pp_alone_in_vain(work: Workload, nodes: Sequence[Node], strategy: StrategyConfig) -> bool:
-    """A pipeline cuts between layers. If offload made one fit, the pipeline would be no help."""
-    _, layer = whole_state(work.model, work.number(virtual=nodes[0].virtual))
-    alone = strategy.uses == ("pp",) and strategy.offload == "auto"
-    split = any((rules.pin(strategy, kind) or 1) > 1 for kind in ("dp", "tp", "cp"))
-    return alone and not split and layer > max(node.gpu_memory for node in nodes)
+def pipeline_alone_cannot_fit(
+    work: Workload, nodes: Sequence[Node], strategy: StrategyConfig
+) -> bool:
+    """Returns whether the user asks only for PP, although one layer is too large for a GPU.
 
-
-def no_room_for_ranks(least: rules.Degrees, nodes: Sequence[Node]) -> str:
-    return f"The pins need {rules.gpus(least)} GPUs, and {len(nodes)} nodes cannot hold them."
+    The planner then does not fall back to offload, which would hide that PP cannot help.
+    """
+    _, layer = unsharded_state(work, work.dtype_bytes(virtual=nodes[0].virtual))
+    only_pp = strategy.uses == ("pp",) and strategy.offload == "auto"
+    is_split = any((rules.fixed_value(strategy, kind) or 1) > 1 for kind in ("dp", "tp", "cp"))
+    return only_pp and not is_split and layer > max(node.gpu_memory for node in nodes)
 
 
 def nothing_fits(search: Search, miss: Estimate) -> tuple[str, int | None]:
-    """The message, and how many GPUs would do."""
-    floor, peak = miss.pool.floor, miss.memory["peak"]
-    if peak > floor.gpu_memory:
-        over = f"{in_bytes(peak)} of a GPU that has room for {in_bytes(floor.gpu_memory)}"
-    elif miss.host_memory > floor.host_memory:
-        over = f"{in_bytes(miss.host_memory)} of a host that has {in_bytes(floor.host_memory)}"
+    """Returns the error message, and the number of GPUs that would be enough, if that is known."""
+    node = miss.pool.spec
+    if miss.memory["peak"] > node.gpu_memory:
+        what, needed, available = "memory on a GPU", miss.memory["peak"], node.gpu_memory
+    elif miss.host_memory > node.host_memory:
+        what, needed, available = "host memory on a node", miss.host_memory, node.host_memory
     else:
-        over = f"{in_bytes(miss.disk)} of a disk that has {in_bytes(miss.work.disk)} free"
-    lines = [f"Nothing fits. The nearest miss is {miss.layout}: it takes {over}."]
-
-    _, layer = whole_state(miss.work.model, miss.work.number(virtual=floor.virtual))
-    if layer > floor.gpu_memory and search.strategy.uses == ("pp",):
+        what, needed, available = "disk on a node", miss.disk, miss.work.disk
+    lines = [
+        f"Nothing fits. The closest layout is {miss.layout}. It needs {format_bytes(needed)} of "
+        f"{what}, and only {format_bytes(available)} is available."
+    ]
+    _, layer = unsharded_state(miss.work, miss.work.dtype_bytes(virtual=node.virtual))
+    if layer > node.gpu_memory and search.strategy.uses == ("pp",):
         lines.append(
-            f"The largest layer does not fit one GPU: its state alone is {in_bytes(layer)}. "
-            "A pipeline only cuts between layers, so PP alone cannot help. TP or ZeRO with "
-            "offload may."
+            f"The largest layer does not fit one GPU: its state alone is {format_bytes(layer)}. "
+            "A pipeline splits the model only between layers, so PP alone cannot help. Try TP, or "
+            "ZeRO with offload."
         )
-    gpus, more = _more_gpus(search, miss)
-    remedies = [*_other_strategy(search), *more, *_shorter(search, miss)]
-    lines.append(
-        "It would fit with " + ", or with ".join(remedies) + "."
-        if remedies
-        else "More such nodes would not do, nor would shorter sequences. It needs larger GPUs, or "
-        "more of them in a node."
-    )
+    gpus, more_gpus = _more_gpus(search, miss)
+    if remedies := list(filter(None, [_other_strategy(search), more_gpus, _shorter_rows(search)])):
+        lines.append(f"It would fit with {', or with '.join(remedies)}.")
+    else:
+        lines.append("More nodes or shorter sequences would not help. Use larger GPUs or nodes.")
     return "\n".join(lines), gpus
 
 
@@ -63,37 +63,38 @@ def _fits(search: Search) -> bool:
     return bool(miss and miss.fits)
 
 
-def _other_strategy(search: Search) -> Iterator[str]:
-    """The least change that does it."""
-    strategy = search.strategy
-    others = {
-        f"strategy.{name}=auto": {name: "auto"} for name in ("micro_batch", "recompute", "zero")
-    }
-    others["strategy=auto and no pins"] = vars(StrategyConfig())
-    for text, change in others.items():
-        freed = replace(strategy, **change)  # type: ignore[arg-type]
-        if freed != strategy and _fits(replace(search, strategy=freed)):
-            yield text
-            return
+def _other_strategy(search: Search) -> str | None:
+    """Returns a `strategy` key to reset to `auto` so that a layout fits, or else all of them."""
+    keys = "micro_batch", "recompute", "zero"
+    changes = {f"strategy.{key}=auto": {key: "auto"} for key in keys}
+    changes["strategy=auto and no other strategy settings"] = vars(StrategyConfig())
+    for text, change in changes.items():
+        relaxed = replace(search.strategy, **change)  # type: ignore[arg-type]
+        if relaxed != search.strategy and _fits(replace(search, strategy=relaxed)):
+            return text
+    return None
 
 
-def _more_gpus(search: Search, miss: Estimate) -> tuple[int | None, list[str]]:
-    size = miss.pool.floor.gpus
-    for batch in dict.fromkeys([search.work.global_batch, MOST_GPUS]):
+def _more_gpus(search: Search, miss: Estimate) -> tuple[int | None, str | None]:
+    """Returns how many GPUs are enough (None if the batch must grow too), and the advice text."""
+    per_node = miss.pool.spec.gpus
+    for batch in dict.fromkeys([search.work.global_batch, MAX_GPUS]):
         larger = replace(search, work=replace(search.work, global_batch=batch))
-        fewest = min(larger.fewest_gpus(miss.pool, kind, MOST_GPUS) for kind in search.offloads)
+        fewest = min(larger.fewest_gpus(miss.pool, kind, MAX_GPUS) for kind in search.offloads)
         if fewest < inf:
-            nodes = ceil(fewest / size)
-            rows = "" if batch == search.work.global_batch else " and a larger train.global_batch"
-            text = f"{nodes * size:,} such GPUs ({nodes:,} nodes of {size}){rows}"
-            return None if rows else nodes * size, [text]
-    return None, []
+            nodes = ceil(fewest / per_node)
+            text = f"{nodes * per_node:,} GPUs of this kind ({nodes:,} nodes of {per_node})"
+            if batch == search.work.global_batch:
+                return nodes * per_node, text
+            return None, f"{text} and a larger train.global_batch"
+    return None, None
 
 
-def _shorter(search: Search, miss: Estimate) -> Iterator[str]:
-    length = 2 ** ((miss.work.seq_len - 1).bit_length() - 1)
-    while length >= SHORTEST_SEQUENCE:
+def _shorter_rows(search: Search) -> str | None:
+    """Returns the setting for the longest power-of-two sequence length that fits."""
+    length = 2 ** ((search.work.seq_len - 1).bit_length() - 1)
+    while length >= MIN_SEQ_LEN:
         if _fits(replace(search, work=replace(search.work, seq_len=length))):
-            yield f"data.seq_len={length}"
-            return
+            return f"data.seq_len={length}"
         length //= 2
+    return None

@@ -1,4 +1,4 @@
-"""Choosing a layout and its placement: the fastest that fits, inside the preset and the pins."""
+"""This module chooses the fastest layout that fits and that obeys the `strategy` settings."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,11 +18,11 @@ from strategies import UserError
 from strategies.layout import Feature
 
 WORTH_COMPILING_SECONDS = 120
-"""Compiling takes up to about 40 s, and is expected to save a third of each step or more."""
+"""A shorter run is not compiled: compiling takes up to 40 s, and saves about 1/3 of each step."""
 
 
 class ClusterTooSmall(UserError):
-    """The request would work with more GPUs: with at least `gpus`, as far as is known."""
+    """This error means that the request needs a larger cluster, with at least `gpus` GPUs."""
 
     def __init__(self, message: str, gpus: int | None = None) -> None:
         super().__init__(message)
@@ -30,6 +30,8 @@ class ClusterTooSmall(UserError):
 
 
 class NothingFits(ClusterTooSmall):
+    """This error means that no layout fits in memory. `nearest` is the plan that comes closest."""
+
     def __init__(self, nearest: Plan, gpus: int | None = None) -> None:
         super().__init__(nearest.reason, gpus)
         self.nearest = nearest
@@ -39,67 +41,70 @@ def choose(
     work: Workload,
     nodes: Sequence[Node],
     strategy: StrategyConfig,
-    runners_up: int = 0,
+    alternatives: int = 0,
     *,
     advise: bool = True,
 ) -> Plan:
-    """Pins are obeyed, or refused with a `UserError`. Advice takes some tenths of a second."""
+    """Returns the best plan, or raises a `UserError` if the settings cannot be obeyed.
+
+    With `advise`, a `NothingFits` error says what would fit, which takes some tenths of a second.
+    """
     is_virtual = all(node.virtual for node in nodes)
     if is_virtual and any(node.gpu_memory < inf for node in nodes):
-        # The cap on a virtual GPU's memory has to see every operation.
+        # A virtual GPU enforces its memory limit by intercepting operators, so it cannot compile.
         work = replace(work, kernels=replace(work.kernels, compile=False))
     if is_virtual or not work.may_compile:
-        return _choose(work, nodes, strategy, runners_up, advise=advise)
+        return _choose(work, nodes, strategy, alternatives, advise=advise)
     compiled = replace(work, kernels=replace(work.kernels, compile=True))
-    plan = _choose(compiled, nodes, strategy, runners_up, advise=advise)
+    plan = _choose(compiled, nodes, strategy, alternatives, advise=advise)
     if work.steps and work.steps * plan.estimate.step_seconds < WORTH_COMPILING_SECONDS:
-        with suppress(NothingFits):  # Uncompiled layers keep more activations.
-            return _choose(work, nodes, strategy, runners_up, advise=False)
+        with suppress(NothingFits):  # Uncompiled layers need more memory, and may not fit.
+            return _choose(work, nodes, strategy, alternatives, advise=False)
     return plan
 
 
 def _choose(
-    work: Workload,
-    nodes: Sequence[Node],
-    strategy: StrategyConfig,
-    runners_up: int,
-    *,
-    advise: bool,
+    work: Workload, nodes: Sequence[Node], strategy: StrategyConfig, alternatives: int, advise: bool
 ) -> Plan:
-    least = rules.least_degrees(strategy)
-    if problem := rules.against_model(least, work, strategy):
+    degrees = rules.min_degrees(strategy)
+    if problem := rules.validate_model(degrees, work, strategy):
         raise UserError(problem)
     usable = [node for node in nodes if node.bf16 or work.precision not in ("bf16", "fp8")]
     if nodes and not usable:
-        raise ClusterTooSmall("These GPUs have no bf16. Use others, or train.precision=fp16.")
-    if problem := rules.against_cluster(least, usable):
-        raise ClusterTooSmall(problem, rules.gpus(least))
+        raise ClusterTooSmall("These GPUs have no bf16. Use other GPUs, or train.precision=fp16.")
+    if problem := rules.validate_cluster(degrees, usable):
+        raise ClusterTooSmall(problem, rules.gpus(degrees))
 
-    inside = strategy
-    if advice.is_pp_alone_in_vain(work, usable, strategy):
-        inside = replace(strategy, offload="none")
-    # A check takes a second or so. So only what the best layouts need is checked.
-    refused: set[Feature] = set()
+    searched = strategy
+    if advice.pipeline_alone_cannot_fit(work, usable, strategy):
+        searched = replace(strategy, offload="none")
+    # Checking a feature on the model takes about a second. So only the features of the best layouts
+    # are checked, and the search is repeated without a feature that fails.
+    unsupported: set[Feature] = set()
     while True:
-        search = Search(work, inside, pools(usable), frozenset(refused), 1 + runners_up)
-        found = search.best() or [miss for miss in [search.nearest_miss()] if miss]
-        if not (new := _refused(found) - refused):
+        search = Search(work, searched, pools(usable), frozenset(unsupported), 1 + alternatives)
+        found = search.best()
+        if not found and (miss := search.nearest_miss()):
+            found = [miss]
+        if not (new := _first_unsupported(found) - unsupported):
             break
-        refused |= new
+        unsupported |= new
 
     if not found:
-        raise ClusterTooSmall(advice.no_room_for_ranks(least, usable))
+        raise ClusterTooSmall(
+            f"Your strategy keys need {rules.gpus(degrees)} ranks, which do not fit on these nodes."
+        )
     best, *others = found
     if not best.fits:
         reason, gpus = advice.nothing_fits(search, best) if advise else ("Nothing fits.", None)
         raise NothingFits(Plan(best, reason, tuple(nodes)), gpus)
-    return Plan(best, explain(best, nodes, strategy, refused), tuple(nodes), tuple(others))
+    return Plan(best, explain(best, nodes, strategy, unsupported), tuple(nodes), tuple(others))
 
 
-def _refused(found: Sequence[Estimate]) -> set[Feature]:
-    """The first feature that one of these needs, and that is not exact on the model."""
+def _first_unsupported(found: Sequence[Estimate]) -> set[Feature]:
+    """Returns the first feature of these layouts that would change the model's results, if any."""
     for one in found:
         for feature, _ in rules.features(vars(one.layout), one.work):
-            if one.work.refusal(feature):
+            if one.work.unsupported_reason(feature):
                 return {feature}
     return set()

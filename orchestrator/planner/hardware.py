@@ -1,44 +1,46 @@
-"""What the planner knows of a node, whether it is described, recognised or measured."""
+"""This module describes a node, from the GPU catalogue, measurements and the user's settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
-from orchestrator.config.catalogue import Catalogue, Gpu
+from orchestrator.config.catalogue import Catalogue, GpuSpec
 from orchestrator.config.schema import ClusterConfig, NodeGroup
 from orchestrator.planner.constants import FITTED
 from strategies import UserError
 
 GIB = 2**30
 CUDA_RESERVE = 1.5 * GIB
-"""For the context, NCCL's buffers and the workspaces of cuBLAS."""
+"""The GPU memory that is set aside for the CUDA context, NCCL's buffers and cuBLAS workspaces."""
 FRAGMENTATION = 0.1
-"""In the Ultra-Scale Playbook's sweep, every run past 70 of 80 GiB was several times slower."""
+"""The fraction of the remaining GPU memory that stays free for the allocator. In the Ultra-Scale
+Playbook's sweep, every run that used more than 70 of 80 GiB was several times slower."""
 ESTIMATE_ERROR = 0.03
-MOST_DESCRIBED_GPUS = 2**18
+"""The fraction of a virtual GPU's memory limit that stays free in case the estimate is low."""
+MAX_DESCRIBED_GPUS = 2**18
 OBJECT_STORE_SHARE, OBJECT_STORE_CAP = 0.3, 200e9
 """By default Ray's object store gets this share of a host's memory, up to this many bytes."""
-REACHED = {"tensor": 0.7, "fp32": 0.8, "memory": 0.85, "pcie": 0.8}
-"""The share of each peak that a probe is taken to reach."""
+PROBE_EFFICIENCY = {"tensor": 0.7, "fp32": 0.8, "memory": 0.85, "pcie": 0.8}
+"""The fraction of each peak speed that a probe (a short benchmark) is assumed to reach."""
 
 
 class Speeds(NamedTuple):
-    """For one GPU, in operations or bytes a second. Links count one direction."""
+    """These are the peak speeds of one GPU, in FLOP/s or bytes/s. Links count one direction."""
 
     tensor: float
     fp32: float
     memory: float
     pcie: float
     nvlink: float
-    """As `pcie`, where there is none."""
+    """The NVLink bandwidth. It equals `pcie` for a GPU without NVLink."""
     nvlink_gpus: float
-    """How many neighbours NVLink joins."""
+    """The number of consecutive GPUs that NVLink connects."""
     network: float
-    """This GPU's share of its node's."""
+    """This GPU's share of the node's network bandwidth."""
 
     @classmethod
-    def of(cls, gpu: Gpu) -> "Speeds":
+    def of(cls, gpu: GpuSpec) -> "Speeds":
         return cls(
             tensor=gpu.tensor_tflops * 1e12,
             fp32=gpu.fp32_tflops * 1e12,
@@ -51,26 +53,25 @@ class Speeds(NamedTuple):
 
 
 VIRTUAL_SPEEDS = Speeds(4e10, 4e10, 5e10, 1e9, 1e9, 1, 5e8)
-"""A rough figure for one CPU core, and for gloo."""
+"""Rough speeds for a virtual GPU, which is one CPU core that communicates through gloo."""
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
-    """Ray's. Several nodes may share a host."""
+    """The Ray node id. Several nodes may share a host."""
     host: str
-    gpus: int
-    """Those that are free for this run."""
+    gpus: int  # Only the GPUs that are free for this run count.
     virtual: bool = True
     gpu_memory: float = inf
-    """The bytes that tensors may take on each."""
+    """The bytes that tensors may use on each GPU."""
     bf16: bool = True
     gpu: str = "virtual GPU"
     speeds: Speeds = VIRTUAL_SPEEDS
     host_memory: float = inf
     object_store: float = inf
     measured: tuple[str, ...] = ()
-    """Those of the speeds that were."""
+    """The fields of `speeds` that come from a measurement."""
     known: bool = True
     """False for a GPU that is in no catalogue. Until it is measured, its speeds are a guess."""
 
@@ -81,41 +82,45 @@ class Node:
     def links(self) -> str:
         speeds = self.speeds
         nvlink = "NVLink in pairs" if speeds.nvlink_gpus == 2 else "NVLink"
-        inside = "gloo" if self.virtual else nvlink if speeds.nvlink_gpus > 1 else "PCIe"
-        figures = {
-            "nvlink": f"{inside} at {speeds.nvlink / 1e9:,.3g} GB/s",
+        local_link = "gloo" if self.virtual else nvlink if speeds.nvlink_gpus > 1 else "PCIe"
+        texts = {
+            "nvlink": f"{local_link} at {speeds.nvlink / 1e9:,.3g} GB/s",
             "network": f"a network of {speeds.network * self.gpus * 8 / 1e9:,.4g} Gbit/s",
         }
-        return ", ".join(f"{t} (measured)" if n in self.measured else t for n, t in figures.items())
+        return ", ".join(
+            f"{text} (measured)" if name in self.measured else text for name, text in texts.items()
+        )
 
 
-def with_gpus(node: Node, gpu: Gpu, memory: float | None = None) -> Node:
-    """`memory` is what the driver reports, where the GPU is really there."""
-    room = max((memory or gpu.memory_gb * GIB) - CUDA_RESERVE, 1) * (1 - FRAGMENTATION)
+def with_gpus(node: Node, gpu: GpuSpec, memory: float | None = None) -> Node:
+    """Returns the node with GPUs of this kind. `memory`, in bytes, replaces the catalogue's."""
+    usable = max((memory or gpu.memory_gb * GIB) - CUDA_RESERVE, 1) * (1 - FRAGMENTATION)
     return replace(
-        node, virtual=False, gpu_memory=room, bf16=gpu.bf16, gpu=gpu.name, speeds=Speeds.of(gpu)
+        node, virtual=False, gpu_memory=usable, bf16=gpu.bf16, gpu=gpu.name, speeds=Speeds.of(gpu)
     )
 
 
 def detected(node: Node, product: str, memory: int, bf16: bool, config: ClusterConfig) -> Node:
-    """A node with real GPUs, from what their driver says."""
+    """Returns the node with real GPUs, given the name and memory that the NVIDIA driver reports."""
     catalogue = Catalogue(config.catalogue)
     gpu = catalogue[config.gpu] if config.gpu else catalogue.recognise(product, memory)
     found = with_gpus(node, gpu or replace(catalogue["t4"], name=product), memory)
     return replace(found, bf16=bf16, known=bool(gpu))
 
 
-def as_measured(node: Node, found: Mapping[str, float]) -> Node:
-    """From what a probe reached, to the peaks that the speed model expects."""
+def apply_profile(node: Node, probed: Mapping[str, float]) -> Node:
+    """Returns the node with its peak speeds estimated from the measurements in `probed`.
+
+    `probed["node"]` is the bandwidth among all of the node's GPUs, and `"pair"` between two GPUs.
+    """
     peaks: dict[str, float] = {}
     if node.virtual or not node.known:
-        peaks |= {name: found[name] / share for name, share in REACHED.items() if name in found}
-    if "network" in found:
-        peaks["network"] = found["network"] / FITTED.link_share
-    if "node" in found:
-        whole, pair = (
-            found.get(name, found["node"]) / FITTED.link_share for name in ("node", "pair")
-        )
+        peaks = {key: probed[key] / part for key, part in PROBE_EFFICIENCY.items() if key in probed}
+    if "network" in probed:
+        peaks["network"] = probed["network"] / FITTED.link_efficiency
+    if "node" in probed:
+        whole = probed["node"] / FITTED.link_efficiency
+        pair = probed.get("pair", probed["node"]) / FITTED.link_efficiency
         if pair > peaks.get("pcie", node.speeds.pcie) and not node.virtual:
             peaks |= {"nvlink": pair, "nvlink_gpus": inf if whole > pair / 2 else 2}
         else:
@@ -124,46 +129,46 @@ def as_measured(node: Node, found: Mapping[str, float]) -> Node:
     return replace(node, speeds=node.speeds._replace(**peaks), measured=tuple(peaks))
 
 
-def as_told(node: Node, config: ClusterConfig, installed: int | None = None) -> Node:
-    """What the user says outranks the catalogue and what was measured.
+def apply_overrides(node: Node, config: ClusterConfig, installed: int | None = None) -> Node:
+    """Returns the node with the user's `cluster` settings, which override all other sources.
 
-    `installed` counts the node's GPUs, free or not, which all share its network.
+    `installed` counts the node's GPUs, free or busy, because they all share its network.
     """
-    told: dict[str, float] = {}
+    given: dict[str, float] = {}
     if config.nvlink is False:
-        told |= {"nvlink": node.speeds.pcie, "nvlink_gpus": 1}
+        given |= {"nvlink": node.speeds.pcie, "nvlink_gpus": 1}
     elif config.nvlink and node.speeds.nvlink_gpus == 1 and not node.virtual:
         raise UserError(
             f"cluster.nvlink=true, but {node.gpu} has no NVLink. Leave it out, or give the GPU "
             "nvlink_gb_s in a cluster.catalogue."
         )
     if config.network_gbps:
-        told["network"] = config.network_gbps * 1e9 / 8 / (installed or node.gpus)
-    cap = (config.gpu_memory_gib or inf) * GIB
+        given["network"] = config.network_gbps * 1e9 / 8 / (installed or node.gpus)
+    limit = (config.gpu_memory_gib or inf) * GIB
+    margin = ESTIMATE_ERROR if node.virtual else FRAGMENTATION
     return replace(
         node,
-        speeds=node.speeds._replace(**told),
-        measured=tuple(name for name in node.measured if name not in told),
-        gpu_memory=min(
-            node.gpu_memory, cap * (1 - (ESTIMATE_ERROR if node.virtual else FRAGMENTATION))
-        ),
+        speeds=node.speeds._replace(**given),
+        measured=tuple(name for name in node.measured if name not in given),
+        gpu_memory=min(node.gpu_memory, limit * (1 - margin)),
         host_memory=config.host_memory_gib * GIB if config.host_memory_gib else node.host_memory,
     )
 
 
 def described_nodes(config: ClusterConfig) -> list[Node]:
-    """The cluster of `cluster.gpu` or `cluster.groups`. Empty without either."""
+    """Returns the nodes that `cluster.gpu` or `cluster.groups` describes, if either is set."""
     groups = config.groups or ()
     if config.gpu:
         size = config.gpus_per_node or NodeGroup.gpus_per_node
         groups = (NodeGroup(config.gpu, config.nodes or 1, size),)
-    if (total := sum(g.nodes * g.gpus_per_node for g in groups)) > MOST_DESCRIBED_GPUS:
-        raise UserError(f"That is {total:,} GPUs, and the limit is {MOST_DESCRIBED_GPUS:,}.")
+    if (total := sum(g.nodes * g.gpus_per_node for g in groups)) > MAX_DESCRIBED_GPUS:
+        raise UserError(f"You described {total:,} GPUs, and the limit is {MAX_DESCRIBED_GPUS:,}.")
     catalogue = Catalogue(config.catalogue)
     nodes: list[Node] = []
     for group in groups:
-        like = as_told(with_gpus(Node("", "", group.gpus_per_node), catalogue[group.gpu]), config)
-        store = min(OBJECT_STORE_SHARE * like.host_memory, OBJECT_STORE_CAP)
-        like = replace(like, object_store=store)
-        nodes += [replace(like, id=str(len(nodes) + n)) for n in range(group.nodes)]
+        template = with_gpus(Node("", "", group.gpus_per_node), catalogue[group.gpu])
+        template = apply_overrides(template, config)
+        store = min(OBJECT_STORE_SHARE * template.host_memory, OBJECT_STORE_CAP)
+        template = replace(template, object_store=store)
+        nodes += [replace(template, id=str(len(nodes) + n)) for n in range(group.nodes)]
     return nodes

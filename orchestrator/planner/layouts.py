@@ -1,4 +1,4 @@
-"""Many layouts at once, as arrays that broadcast. The models of memory and speed take these."""
+"""This module holds many layouts at once as NumPy arrays, for the memory and speed models."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.planner.shape import Workload
-from orchestrator.planner.stages import Share, shares
+from orchestrator.planner.stages import StageLoad, stage_loads
 from strategies.layout import Offload
 
 Array = NDArray[Any]
@@ -20,7 +20,11 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 @dataclass(frozen=True)
 class Layouts:
-    """The fields of `Layout`, and those of its placement. All have as many dimensions."""
+    """This class has the fields of `Layout` and of its placement, as arrays that broadcast.
+
+    It also counts one rank's parameters. *Local* parameters are those that the rank computes with
+    after PP, TP and EP. *Owned* parameters are the rank's ZeRO shard of the local ones.
+    """
 
     work: Workload
     dp: Array
@@ -35,11 +39,11 @@ class Layouts:
     pp_schedule: Array
     recompute: Array
     chunks: Array
-    """Stages for each pipeline rank."""
-    unit: Array
-    """How many ranks in a row share a node."""
+    """The number of stages that each pipeline rank runs."""
+    ranks_per_node: Array
+    """Ranks are placed in blocks of this size, and a block never spans nodes."""
     pp_inside: Array
-    """Neighbours are stages of one replica, and not replicas of one stage."""
+    """True if a node holds stages of one replica, and False if it holds replicas of one stage."""
     offload: Offload = "none"
 
     @cached_property
@@ -47,90 +51,123 @@ class Layouts:
         return self.dp * self.pp * self.tp * self.cp
 
     @cached_property
+    def gpus_per_host(self) -> Array:
+        return np.minimum(self.ranks_per_node, self.gpus)
+
+    @cached_property
     def rows(self) -> Array:
-        """Of the busiest replica."""
+        """Returns the largest number of rows (sequences) that any replica gets in a step."""
         return ceil_div(self.work.global_batch, self.dp)
 
     @cached_property
-    def micro_batches(self) -> Array:
+    def num_micro_batches(self) -> Array:
         return ceil_div(self.rows, self.micro_batch)
 
     @cached_property
-    def tp_slices(self) -> Array:
-        """Into how many parts TP cuts what lies between its blocks."""
+    def sp_degree(self) -> Array:
         return np.where(self.sequence_parallel, self.tp, 1)
 
     @cached_property
-    def shards(self) -> Array:
-        """The ranks that share one copy of the state."""
+    def num_shards(self) -> Array:
+        """Returns the number of ranks over which ZeRO shards one copy of the state."""
         return np.where(self.zero > 0, self.shard * self.cp, 1)
 
     @cached_property
-    def is_plain(self) -> Array:
-        """Nothing is gathered, and gradients are reduced where they lie."""
-        return (self.shards == 1) & (self.zero < 3) & (self.offload == "none")
+    def num_expert_shards(self) -> Array:
+        return np.maximum(self.num_shards // np.gcd(self.shard, self.ep), 1)
+
+    @cached_property
+    def uses_ddp(self) -> Array:
+        """Returns True where nothing is sharded or offloaded, so the engine does not use FSDP2."""
+        return (self.num_shards == 1) & (self.zero < 3) & (self.offload == "none")
+
+    @cached_property
+    def is_zero_bubble(self) -> Array:
+        return self.pp_schedule == "zero_bubble"
 
     @cached_property
     def is_compiled(self) -> Array:
-        """Zero-bubble breaks a layer's graph at every projection, so it counts as uncompiled."""
-        return np.where(self.pp_schedule == "zero_bubble", False, self.work.kernels.compile)
+        """Returns False under zero-bubble, which causes a graph break at every projection."""
+        return np.where(self.is_zero_bubble, False, self.work.kernels.compile)
 
     @cached_property
-    def expert_shards(self) -> Array:
-        return np.maximum(self.shards // np.gcd(self.shard, self.ep), 1)
+    def stage_load(self) -> StageLoad:
+        """Returns the loads of the first, a middle and the last PP rank, along a new first axis.
+
+        Every array that is computed from these has that axis too, and `.max(0)` removes it.
+        """
+        pairs = self.pp + 1j * self.chunks  # As complex numbers, pairs are quick to deduplicate.
+        distinct, index = np.unique(pairs, return_inverse=True)
+        table = np.array([stage_loads(self.work.model, int(n.real), int(n.imag)) for n in distinct])
+        return StageLoad(*table.T[:, :, index.reshape(pairs.shape)])
 
     @cached_property
-    def share(self) -> Share:
-        """Of the pipeline ranks that can be the fullest or the slowest, along a new first axis."""
-        both = self.pp + 1j * self.chunks
-        distinct, index = np.unique(both, return_inverse=True)
-        table = np.array([shares(self.work.model, int(n.real), int(n.imag)) for n in distinct])
-        return Share(*table.T[:, :, index.reshape(both.shape)])
+    def local_params(self) -> Array:
+        return self._local_dense_params + self.local_expert_params
 
     @cached_property
-    def held(self) -> Array:
-        """The parameters that each of those ranks computes with."""
-        return self._dense + self.experts_held
+    def owned_params(self) -> Array:
+        experts = self.local_expert_params / self.num_expert_shards
+        return self._local_dense_params / self.num_shards + experts
 
     @cached_property
-    def sharded(self) -> Array:
-        """And those whose state it keeps."""
-        return self._dense / self.shards + self.experts_held / self.expert_shards
+    def local_trainable(self) -> Array:
+        return np.add(*self._local_lora_params) if self.work.model.lora else self.local_params
 
     @cached_property
-    def held_trained(self) -> Array:
+    def _local_lora_params(self) -> tuple[Array, Array]:
+        """Returns what LoRA trains outside the experts, and inside them."""
         model = self.work.model
-        return (
-            (self.held - self.outside_held) * model.trained_inside if model.adapters else self.held
-        )
+        assert model.lora
+        dense = self._local_dense_params - self.local_embedding_params
+        dense = dense * model.lora.dense / (sum(model.layers) - model.expert_params)
+        experts = self.local_expert_params * model.lora.experts / max(model.expert_params, 1)
+        return dense + self.local_embedding_trainable, experts
 
     @cached_property
-    def sharded_trained(self) -> Array:
-        return self.held_trained / self.shards if self.work.model.adapters else self.sharded
+    def local_embedding_trainable(self) -> Array:
+        """Returns the trained parameters of the embedding and the head that this rank holds."""
+        if not (lora := self.work.model.lora):
+            return self.local_embedding_params
+        load = self.stage_load
+        of_one_end = np.where(load.rank == 0, lora.embedding, np.where(load.has_head, lora.head, 0))
+        return np.where(self.pp == 1, lora.outside, of_one_end) / self.tp
 
     @cached_property
-    def experts_held(self) -> Array:
-        return self.share.in_experts / (self.tp * self.ep)
+    def owned_trainable(self) -> Array:
+        if not self.work.model.lora:
+            return self.owned_params
+        dense, experts = self._local_lora_params
+        return dense / self.num_shards + experts / self.num_expert_shards
 
     @cached_property
-    def outside_held(self) -> Array:
-        return self.share.outside / self.tp
+    def owned_frozen(self) -> Array:
+        return self.owned_params - self.owned_trainable
 
     @cached_property
-    def layer_held(self) -> Array:
-        """Of the largest layer."""
+    def local_expert_params(self) -> Array:
+        return self.stage_load.expert_params / (self.tp * self.ep)
+
+    @cached_property
+    def local_embedding_params(self) -> Array:
+        return self.stage_load.embedding_params / self.tp
+
+    @cached_property
+    def local_layer_params(self) -> Array:
+        """Returns the local parameters of the largest single layer."""
         model = self.work.model
-        experts = model.in_experts / sum(model.layers)
-        return max(model.layers) * (1 - experts + experts / self.ep) / self.tp
+        expert_fraction = model.expert_params / sum(model.layers)
+        return max(model.layers) * (1 - expert_fraction + expert_fraction / self.ep) / self.tp
 
     @cached_property
-    def kv_copied(self) -> Array:
-        """The columns of keys and values that a rank has beyond its even share."""
+    def replicated_kv_size(self) -> Array:
+        """Returns a rank's extra K and V outputs per token, where TP has to replicate KV heads."""
         model = self.work.model
-        return 2 * model.head_width * np.maximum(1 - model.kv_heads / self.tp, 0)
+        return 2 * model.head_dim * np.maximum(1 - model.kv_heads / self.tp, 0)
 
     @cached_property
-    def _dense(self) -> Array:
-        share = self.share
-        copies = share.layers * self.kv_copied * self.work.model.width
-        return (share.in_layers - share.in_experts) / self.tp + self.outside_held + copies
+    def _local_dense_params(self) -> Array:
+        load = self.stage_load
+        in_layers = (load.layer_params - load.expert_params) / self.tp
+        replicated_kv = load.num_layers * self.replicated_kv_size * self.work.model.hidden_size
+        return in_layers + self.local_embedding_params + replicated_kv

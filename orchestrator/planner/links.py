@@ -1,4 +1,4 @@
-"""How long a collective takes on the links that its group spans."""
+"""This module estimates how long a collective takes on the links that its process group spans."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,102 +9,106 @@ from orchestrator.planner.constants import Constants
 from orchestrator.planner.hardware import Speeds
 from orchestrator.planner.layouts import Array, Layouts, ceil_div
 
-CARD = 400e9 / 8
-"""The speed of one network card. A faster node has several."""
+NIC_BANDWIDTH = 400e9 / 8
+"""The bytes per second of one network card. A node with a faster network has several cards."""
 
 
 @dataclass(frozen=True)
 class Link:
-    """Between the members of a group: `size` ranks that are placed `stride` apart.
+    """A link connects a process group of `size` ranks, which are placed `stride` GPUs apart.
 
-    Amounts are the bytes of the whole tensor. A group's traffic between two nodes gets the network
-    shares of all its members there.
+    Each method takes the bytes of the whole tensor, and returns seconds. Between nodes, the
+    group can use the network bandwidth of all its ranks on a node.
     """
 
     size: Array
     stride: Array | int
     layouts: Layouts
     speeds: Speeds
-    k: Constants
+    constants: Constants
 
-    def _stays_within(self, neighbours: Array | float) -> Array:
+    def _stays_within(self, block: Array | float) -> Array:
+        """Returns True where every group lies inside one block of this many consecutive GPUs."""
         span = self.size * self.stride
-        aligned = (neighbours % span == 0) | (self.layouts.gpus <= neighbours)
-        return aligned | (self.size == 1)
+        return (block % span == 0) | (self.layouts.gpus <= block) | (self.size == 1)
 
     @cached_property
     def per_node(self) -> Array:
-        unit = self.layouts.unit
-        across = np.clip(unit // self.stride, 1, self.size)
-        return np.where(self._stays_within(unit), self.size, across)
+        """Returns the number of the group's ranks on each node."""
+        block = self.layouts.ranks_per_node
+        if_spread = np.clip(block // self.stride, 1, self.size)
+        return np.where(self._stays_within(block), self.size, if_spread)
 
     @cached_property
     def nodes(self) -> Array:
-        across = np.maximum(ceil_div(self.size, self.per_node), 2)
-        return np.where(self._stays_within(self.layouts.unit), 1, across)
+        """Returns the number of nodes that the group spans."""
+        if_spread = np.maximum(ceil_div(self.size, self.per_node), 2)
+        return np.where(self._stays_within(self.layouts.ranks_per_node), 1, if_spread)
 
     @cached_property
-    def on_nvlink(self) -> Array:
-        unit = self.layouts.unit
-        joined = np.minimum(self.speeds.nvlink_gpus, unit)
-        return (unit == joined) | (self._stays_within(joined) & (unit % joined == 0))
+    def _intra_node_bandwidth(self) -> Array:
+        block = self.layouts.ranks_per_node
+        linked = np.minimum(self.speeds.nvlink_gpus, block)
+        on_nvlink = (block == linked) | (self._stays_within(linked) & (block % linked == 0))
+        pcie = self.speeds.pcie * self.constants.pcie_sharing
+        return np.where(on_nvlink, self.speeds.nvlink, pcie) * self.constants.link_efficiency
 
     @cached_property
-    def _inner(self) -> Array:
-        peak = np.where(self.on_nvlink, self.speeds.nvlink, self.speeds.pcie * self.k.pcie_sharing)
-        return peak * self.k.link_share
-
-    @cached_property
-    def _outer(self) -> Array:
-        cards = self.per_node * self.speeds.network / CARD
-        usable = np.minimum(cards, cards**self.k.card_scaling) * CARD
-        return usable * self.k.link_share / self.nodes**self.k.congestion
+    def _inter_node_bandwidth(self) -> Array:
+        nics = self.per_node * self.speeds.network / NIC_BANDWIDTH
+        usable = np.minimum(nics, nics**self.constants.nic_scaling) * NIC_BANDWIDTH
+        return usable * self.constants.link_efficiency / self.nodes**self.constants.congestion
 
     @cached_property
     def _seconds_per_byte(self) -> Array:
-        inner = (1 - 1 / self.per_node) / self._inner
-        return inner + (1 - 1 / self.nodes) / self._outer
+        intra_node = (1 - 1 / self.per_node) / self._intra_node_bandwidth
+        return intra_node + (1 - 1 / self.nodes) / self._inter_node_bandwidth
 
-    def ring(self, amount: Array, calls: Array | int = 1) -> Array:
-        """An all-gather or a reduce-scatter, which passes every member in turn."""
-        latency = (self.size - 1) * self.k.hop_seconds + (self.nodes - 1) * self.k.node_seconds
-        return amount * self._seconds_per_byte + calls * latency
+    def _latency(self, gpu_hops: Array | int, node_hops: Array) -> Array:
+        return gpu_hops * self.constants.hop_seconds + node_hops * self.constants.node_seconds
 
-    def all_reduce(self, amount: Array, calls: Array | int = 1) -> Array:
-        """Between nodes it goes up and down a tree, so its latency grows slowly."""
-        hops, levels = self.per_node - 1, np.log2(self.nodes)
-        latency = hops * self.k.hop_seconds + levels * self.k.node_seconds
-        return 2 * (amount * self._seconds_per_byte + calls * latency)
+    def ring(self, nbytes: Array, calls: Array | int = 1) -> Array:
+        """Returns the time of an all-gather or a reduce-scatter that is done in `calls` parts."""
+        latency = self._latency(self.size - 1, self.nodes - 1)
+        return nbytes * self._seconds_per_byte + calls * latency
 
-    def all_to_all(self, amount: Array) -> Array:
-        """Of one member's `amount`. Nothing is summed on the way, so all of it crosses."""
-        near = (self.per_node - 1) / self.size / self._inner
-        far = (1 - 1 / self.nodes) * self.per_node / self._outer
-        latency = self.k.hop_seconds + (self.nodes > 1) * self.k.node_seconds
-        return (amount * np.maximum(near, far) + latency) * (self.size > 1)
+    def all_reduce(self, nbytes: Array, calls: Array | int = 1) -> Array:
+        """Returns the time of an all-reduce, which goes up and down a tree between nodes."""
+        latency = self._latency(self.per_node - 1, np.log2(self.nodes))
+        return 2 * (nbytes * self._seconds_per_byte + calls * latency)
 
-    def send(self, amount: Array) -> Array:
-        """To the next member, over the slowest link that any pair has."""
-        network = self.per_node * self.speeds.network * self.k.link_share
-        seconds = np.where(self.nodes > 1, amount / network + self.k.node_seconds, 0)
-        return np.maximum(seconds, amount / self._inner + self.k.hop_seconds) * (self.size > 1)
+    def all_to_all(self, nbytes: Array) -> Array:
+        """Returns the time of an all-to-all in which each rank starts with `nbytes`."""
+        intra_node = (self.per_node - 1) / self.size / self._intra_node_bandwidth
+        inter_node = (1 - 1 / self.nodes) * self.per_node / self._inter_node_bandwidth
+        latency = self._latency(1, np.where(self.nodes > 1, 1, 0))
+        return np.where(self.size > 1, nbytes * np.maximum(intra_node, inter_node) + latency, 0)
+
+    def send(self, nbytes: Array) -> Array:
+        """Returns the time of a send to the group's next rank, over the slowest such link."""
+        network = self.per_node * self.speeds.network * self.constants.link_efficiency
+        inter_node = np.where(self.nodes > 1, nbytes / network + self.constants.node_seconds, 0)
+        intra_node = nbytes / self._intra_node_bandwidth + self.constants.hop_seconds
+        return np.where(self.size > 1, np.maximum(inter_node, intra_node), 0)
 
 
 class Links:
-    """The group of each kind of parallelism, as the placement lays it over the nodes."""
+    """This class has the `Link` of each kind of parallelism, given how the ranks are placed."""
 
-    def __init__(self, c: Layouts, speeds: Speeds, k: Constants) -> None:
+    def __init__(self, layouts: Layouts, speeds: Speeds, constants: Constants) -> None:
         def link(size: Array, stride: Array | int) -> Link:
-            return Link(size, stride, c, speeds, k)
+            return Link(size, stride, layouts, speeds, constants)
 
-        stage = c.tp * c.cp
-        replica = np.where(c.pp_inside, stage * c.pp, stage)
-        self.tp, self.cp, self.ep = link(c.tp, 1), link(c.cp, c.tp), link(c.ep, replica)
-        self.pp = link(c.pp, np.where(c.pp_inside, stage, stage * c.dp))
-        # CP's ranks hold the same weights, so they are members of ZeRO's groups too.
-        copies, stride = c.dp * c.cp, replica // c.cp
-        self.shard = link(c.shards, stride)
-        self.replicate = link(copies // c.shards, stride * c.shards)
-        experts = np.maximum(copies // c.ep // c.expert_shards, 1)
-        self.expert_shard = link(c.expert_shards, stride * c.ep)
-        self.expert_replicate = link(experts, stride * c.ep * c.expert_shards)
+        dp, pp, tp, cp, ep = layouts.dp, layouts.pp, layouts.tp, layouts.cp, layouts.ep
+        dp_stride = np.where(layouts.pp_inside, tp * cp * pp, tp * cp)
+        pp_stride = np.where(layouts.pp_inside, tp * cp, tp * cp * dp)
+        self.tp, self.cp = link(tp, 1), link(cp, tp)
+        self.ep, self.pp = link(ep, dp_stride), link(pp, pp_stride)
+        # CP ranks hold the same weights, so they belong to ZeRO's groups too.
+        copies, stride = dp * cp, dp_stride // cp
+        shards, expert_shards = layouts.num_shards, layouts.num_expert_shards
+        self.shard = link(shards, stride)
+        self.replicate = link(copies // shards, stride * shards)
+        expert_copies = np.maximum(copies // ep // expert_shards, 1)
+        self.expert_shard = link(expert_shards, stride * ep)
+        self.expert_replicate = link(expert_copies, stride * ep * expert_shards)

@@ -1,6 +1,6 @@
-"""The memory that a step takes on the fullest GPU, on a host and on a disk.
+"""This module estimates the memory that a step needs on a GPU, on a host and on a disk.
 
-A rank is fullest at one of a few moments of a backward pass. Each moment is a `Memory`.
+A GPU's memory peaks at one of eight points of a backward pass. `MemoryModel` computes all eight.
 """
 
 from functools import cached_property, reduce
@@ -8,25 +8,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.planner.kept import Kept
+from orchestrator.planner.activations import ActivationMemory
 from orchestrator.planner.layouts import Array, Layouts
-from orchestrator.planner.placement import Floor
-from orchestrator.planner.shape import ModelShape
+from orchestrator.planner.placement import NodeSpec
+from orchestrator.planner.shape import FP32_BYTES, Workload
 
-MASTER, MOMENTS, GRADIENT = 4, 8, 4
-"""Bytes for each parameter. Gradients add up in fp32."""
+MASTER, GRADIENT = 4, 4
+"""The bytes per trained parameter of the master weight and of the gradient, both in fp32."""
 
 
-def whole_state(model: ModelShape, number: int) -> tuple[float, float]:
-    """Of the model and of its largest layer, with nothing sharded or offloaded."""
-    each = MASTER + MOMENTS + GRADIENT
-    layer = max(model.layers) * (number + model.trained_inside * each)
-    beside = each - MASTER * (number == MASTER)  # weights in fp32 are their own master
-    return model.parameters * number + model.trained * beside, layer
+def unsharded_state(work: Workload, dtype_bytes: int) -> tuple[float, float]:
+    """Returns the unsharded training state's bytes, for the model and for its largest layer."""
+    model, per_trainable = work.model, MASTER + work.optimizer.slot_bytes + GRADIENT
+    layer = max(model.layers) * (dtype_bytes + model.trainable_fraction * per_trainable)
+    if dtype_bytes == FP32_BYTES:  # Weights in fp32 need no separate master copy.
+        per_trainable -= MASTER
+    return model.parameters * dtype_bytes + model.trainable_params * per_trainable, layer
 
 
 class Memory(NamedTuple):
-    """Bytes, with the first axis of `Layouts.share`."""
+    """These are the bytes on a GPU at one point in time. The first axis is the pipeline rank."""
 
     parameters: Array
     gradients: Array
@@ -34,7 +35,7 @@ class Memory(NamedTuple):
     activations: Array
     logits: Array
     buffers: Array
-    """What is in passing: a layer's gradients, and copies for collectives."""
+    """Short-lived tensors: one layer's gradients, and the copies that collectives use."""
 
     @property
     def total(self) -> Array:
@@ -42,161 +43,187 @@ class Memory(NamedTuple):
         return state + self.buffers + (self.activations + self.logits)
 
 
-class Footprint:
-    def __init__(self, layouts: Layouts, floor: Floor) -> None:
-        self.c, self.model, self._floor = layouts, layouts.work.model, floor
-        self.number = layouts.work.number(virtual=floor.virtual)
-        self._kept = Kept(layouts, virtual=floor.virtual)
+class MemoryModel:
+    """This class estimates the memory of many layouts at once. All sizes are in bytes."""
+
+    def __init__(self, layouts: Layouts, node: NodeSpec) -> None:
+        self.layouts, self.model, self._node = layouts, layouts.work.model, node
+        self.dtype_bytes = layouts.work.dtype_bytes(virtual=node.virtual)
+        self._activations = ActivationMemory(layouts, virtual=node.virtual)
+        self._on_gpu = layouts.offload == "none"
+        self._accumulates = layouts.num_micro_batches > 1
 
     @cached_property
     def peak(self) -> Array:
-        return reduce(np.maximum, (moment.total for moment in self.moments)).max(0)
+        return reduce(np.maximum, (memory.total for memory in self.peak_candidates)).max(0)
 
     @cached_property
-    def fullness(self) -> Array:
-        """Of the GPU, the host or the disk, whichever is fullest. Above 1 it does not fit."""
-        floor = self._floor
-        elsewhere = np.maximum(self.host / floor.host_memory, self.disk / self.c.work.disk)
-        return np.maximum(self.peak / floor.gpu_memory, elsewhere)
+    def utilization(self) -> Array:
+        """Returns the used fraction of the GPU, the host or the disk, whichever is highest."""
+        off_gpu = np.maximum(self.host / self._node.host_memory, self.disk / self.layouts.work.disk)
+        return np.maximum(self.peak / self._node.gpu_memory, off_gpu)
 
     @cached_property
     def host(self) -> Array:
-        """Of a node. A virtual GPU's memory is the host's too."""
-        c = self.c
-        each = self._offloaded if c.offload == "cpu" else np.zeros(1)
-        return (each + self.peak if self._floor.virtual else each) * np.minimum(c.unit, c.gpus)
+        """Returns the host memory that a node needs, which includes that of its virtual GPUs."""
+        per_rank = self._owned_state if self.layouts.offload == "cpu" else np.zeros(1)
+        if self._node.virtual:
+            per_rank = per_rank + self.peak
+        return per_rank * self.layouts.gpus_per_host
 
     @property
     def disk(self) -> Array:
-        c = self.c
-        return self._offloaded * np.minimum(c.unit, c.gpus) * (c.offload == "disk")
+        per_rank = self._owned_state if self.layouts.offload == "disk" else np.zeros(1)
+        return per_rank * self.layouts.gpus_per_host
 
     @property
-    def _offloaded(self) -> Array:
-        c = self.c
-        trained = c.sharded_trained * (MASTER + MOMENTS + GRADIENT)
-        return (trained + (c.sharded - c.sharded_trained) * self.number).max(0)
+    def _owned_state(self) -> Array:
+        layouts = self.layouts
+        per_trainable = MASTER + layouts.work.optimizer.slot_bytes + GRADIENT
+        trainable = layouts.owned_trainable * per_trainable
+        return (trainable + layouts.owned_frozen * self.dtype_bytes).max(0)
 
     @cached_property
-    def moments(self) -> list[Memory]:
-        c, n, kept = self.c, self.number, self._kept.all_in_flight
-        layer, outside, head = c.layer_held, c.outside_held, n * self._kept.head_gradient
-        masters, optimizer = (c.sharded_trained * size * self._on_gpu for size in (MASTER, MOMENTS))
-        # Under adapters, weights have the arithmetic's precision, and only ZeRO-3 shards them.
-        masters = masters + n * (c.sharded - c.sharded_trained) * (c.zero == 3) * self._on_gpu
-        trained, trained_ends = (
-            layer * self.model.trained_inside,
-            outside * (not self.model.adapters),
-        )
-        logits, waiting = self._kept.logits
-        early, late = self._gradients
-        # Weights stay for the step, unless they stream. The step's last pass frees them as it goes.
-        # In fp32, plain replicas compute with the masters themselves.
-        stay = n * (c.held - c.held_trained * (c.is_plain & (n == 4))) * (c.zero < 3)
-        stay_late = stay * (
-            (c.micro_batches > 1) | c.is_plain | bool(self.model.adapters and self._on_gpu)
-        )
-        gathered = n * ~c.is_plain
-        two_layers = gathered * (outside + np.minimum(c.share.layers, 1 + (c.shards > 1)) * layer)
-        # FSDP2 keeps a reduction's buffer until the next one, though that be in the next pass.
-        buffer = GRADIENT * trained * self._reduces
-        last_buffer = (
-            GRADIENT * np.maximum(trained_ends, trained) * self._reduces * (c.micro_batches > 1)
-        )
-        other_stages = (c.chunks - 1) * buffer
-        put_off = GRADIENT * trained_ends * (c.pp_schedule == "zero_bubble") * self._reduces
-        left = kept - self._kept.micro_batch / c.chunks
+    def peak_candidates(self) -> list[Memory]:
+        """Returns the memory at each point of a backward pass where it can peak.
 
-        def moment(weights: Array, gradients: Array, tokens: Array, buffers: Array) -> Memory:
-            buffers = buffers + other_stages
-            return Memory(masters + weights, gradients, optimizer, tokens, waiting, buffers)
+        `early_*` variables are sizes at the start of the pass, and `late_*` ones at its end.
+        """
+        layouts, model, dtype_bytes = self.layouts, self.model, self.dtype_bytes
+        # These are parameter counts. `layer` is the largest layer. `embedding` includes the head.
+        layer, embedding = layouts.local_layer_params, layouts.local_embedding_params
+        layer_trainable = layer * model.trainable_fraction
+        embedding_trainable = layouts.local_embedding_trainable
 
-        in_loss = moment(stay, early, kept, last_buffer)._replace(logits=logits)
-        gathering_ends = moment(
-            np.maximum(stay, gathered * (2 * outside + layer) * self._gathers_ends),
-            early,
-            kept,
-            last_buffer,
+        # FSDP2 gathers the embedding, the head and the current layer, and prefetches the next one.
+        gathered_bytes = np.where(layouts.uses_ddp, 0, dtype_bytes)
+        at_once = np.minimum(layouts.stage_load.num_layers, np.where(layouts.num_shards > 1, 2, 1))
+        gathered_layers = gathered_bytes * (embedding + at_once * layer)
+        early_weights, late_weights = self._resident_weights
+        weights_after_layers = np.maximum(late_weights, gathered_bytes * embedding)
+
+        # FSDP2 keeps the buffer of one reduction until the next, even if that is in the next pass.
+        buffer_bytes = np.where(self._reduces, GRADIENT, 0)
+        layer_buffer = buffer_bytes * layer_trainable
+        leftover = buffer_bytes * np.maximum(embedding_trainable, layer_trainable)
+        leftover = np.where(self._accumulates, leftover, 0)
+        head_gradient = dtype_bytes * self._activations.head_gradient_values
+        early_gradients, late_gradients = self._gradients
+        # With a single micro-batch, `late_gradients` already counts a reduction's result.
+        counted = np.where(self._on_gpu & ~self._accumulates, GRADIENT / layouts.num_shards, 0)
+
+        saved = self._activations
+        early_saved, late_saved = saved.total, saved.total - saved.micro_batch / layouts.chunks
+        loss_logits, waiting_logits = saved.logits
+        masters, optimizer = self._masters_and_optimizer
+        other_chunks = (layouts.chunks - 1) * layer_buffer
+
+        def memory(weights: Array, gradients: Array, activations: Array, buffers: Array) -> Memory:
+            parameters, buffers = masters + weights, buffers + other_chunks
+            return Memory(parameters, gradients, optimizer, activations, waiting_logits, buffers)
+
+        in_loss = memory(early_weights, early_gradients, early_saved, leftover)
+        in_loss = in_loss._replace(logits=loss_logits)
+        copying = np.where(self._copies_embedding, gathered_bytes * (2 * embedding + layer), 0)
+        weights = np.maximum(early_weights, copying)
+        gathering_head = memory(weights, early_gradients, early_saved, leftover)
+        layer_temporaries = dtype_bytes * np.maximum(layer_trainable, layer * self._prefetch_layers)
+        in_last_layer = memory(
+            np.maximum(early_weights, gathered_layers),
+            early_gradients,
+            early_saved + saved.layer_backward,
+            head_gradient + layer_temporaries + np.maximum(leftover, layer_buffer),
         )
-        in_last_layer = moment(
-            np.maximum(stay, two_layers),
-            early,
-            kept + self._kept.layer_at_work,
-            head
-            + n * np.maximum(trained, layer * self._prefetch)
-            + np.maximum(last_buffer, buffer),
+        reducing_layer = head_gradient + self._reduction_bytes * layer_trainable
+        weights = np.maximum(early_weights, gathered_layers - dtype_bytes * layer)
+        after_last_layer = memory(weights, early_gradients, early_saved, reducing_layer)
+        in_first_layer = memory(
+            np.maximum(late_weights, gathered_bytes * (embedding + layer)),
+            np.where(layouts.is_zero_bubble, early_gradients, late_gradients),
+            late_saved + saved.deferred_wgrad / layouts.chunks + saved.layer + saved.layer_backward,
+            head_gradient + dtype_bytes * layer_trainable + layer_buffer,
         )
-        after_last_layer = moment(
-            np.maximum(stay, two_layers - n * layer), early, kept, head + self._reducing(trained)
-        )
-        in_first_layer = moment(
-            np.maximum(stay_late, gathered * (outside + layer)),
-            np.where(c.pp_schedule == "zero_bubble", early, late),
-            left + self._kept.owed / c.chunks + self._kept.layer + self._kept.layer_at_work,
-            head + n * trained + buffer,
-        )
-        # From here on, a lone pass's results are among the gradients.
-        counted = GRADIENT / c.shards * (self._on_gpu & (c.micro_batches == 1))
-        ends = np.maximum(stay_late, gathered * outside)
-        after_first_layer = moment(
-            ends, late, left, head + self._reducing(trained) - counted * trained
-        )
-        in_embedding = moment(
-            ends, late, left, n * trained_ends + 2 * head * self.model.tied + buffer + put_off
-        )
-        at_the_end = moment(
-            stay_late * (self._reduces | c.is_plain),
-            late,
-            left,
-            self._reducing(trained_ends) - counted * trained_ends,
-        )
+        buffers = reducing_layer - counted * layer_trainable
+        after_first_layer = memory(weights_after_layers, late_gradients, late_saved, buffers)
+        # A tied weight also holds the head's gradient, and the sum of the two gradients.
+        buffers = dtype_bytes * embedding_trainable + (2 * head_gradient if model.tied else 0)
+        deferred = np.where(layouts.is_zero_bubble, buffer_bytes * embedding_trainable, 0)
+        buffers = buffers + layer_buffer + deferred
+        in_embedding = memory(weights_after_layers, late_gradients, late_saved, buffers)
+        final_weights = np.where(self._reduces | layouts.uses_ddp, late_weights, 0)
+        buffers = self._reduction_bytes * embedding_trainable - counted * embedding_trainable
+        after_embedding = memory(final_weights, late_gradients, late_saved, buffers)
         return [
-            *(in_loss, gathering_ends, in_last_layer, after_last_layer),
-            *(in_first_layer, after_first_layer, in_embedding, at_the_end),
+            *(in_loss, gathering_head, in_last_layer, after_last_layer),
+            *(in_first_layer, after_first_layer, in_embedding, after_embedding),
         ]
 
     @property
-    def _on_gpu(self) -> bool:
-        return self.c.offload == "none"
+    def _masters_and_optimizer(self) -> tuple[Array, Array]:
+        """Returns the GPU memory of the rank's shards of the weights and of the optimizer state."""
+        layouts = self.layouts
+        if not self._on_gpu:
+            return np.zeros(1), np.zeros(1)
+        # Weights that LoRA freezes are in the compute dtype, and only ZeRO-3 shards them.
+        frozen = np.where(layouts.zero == 3, self.dtype_bytes * layouts.owned_frozen, 0)
+        slots = layouts.owned_trainable * layouts.work.optimizer.slot_bytes
+        return layouts.owned_trainable * MASTER + frozen, slots
 
     @property
-    def _gathers_ends(self) -> Array:
-        """Whether they are there twice for a moment. Under adapters they are often not moved."""
-        copied = not self._floor.virtual and not self._on_gpu
-        return (self.c.zero == 3) & (self.c.shards > 1) | (not self.model.adapters or copied)
+    def _resident_weights(self) -> tuple[Array, Array]:
+        """Returns the unsharded weights that stay on the GPU, early and late in a backward pass."""
+        layouts, params = self.layouts, self.layouts.local_params
+        if self.dtype_bytes == FP32_BYTES:  # DDP then computes with the master weights themselves.
+            params = params - np.where(layouts.uses_ddp, layouts.local_trainable, 0)
+        early = np.where(layouts.zero < 3, self.dtype_bytes * params, 0)
+        if self.model.adapters and self._on_gpu:
+            return early, early
+        # FSDP2 frees the weights one layer after another during the step's last backward pass.
+        return early, np.where(self._accumulates | layouts.uses_ddp, early, 0)
 
     @property
-    def _prefetch(self) -> Array:
-        """In layers: the buffers that the next one is gathered from and into."""
-        return (
-            (self.c.zero == 3)
-            * (self.c.shards > 1)
-            * (1 + 1 / self.c.shards)
-            * bool(self.model.adapters)
-        )
+    def _gradients(self) -> tuple[Array, Array]:
+        """Returns the accumulated gradients at the start and at the end of a backward pass."""
+        layouts, saved = self.layouts, self._activations
+        # Under HSDP, gradients stay on the GPU until their all-reduce, even with offload.
+        stay_on_gpu = self._on_gpu | (layouts.num_shards < layouts.dp * layouts.cp)
+        reduced = np.where(stay_on_gpu, layouts.owned_trainable, 0)
+        late = np.where(self._reduces, reduced, layouts.local_trainable) * GRADIENT
+        # If all forward passes run first, a micro-batch is freed before gradients exist.
+        freed = np.where(layouts.num_micro_batches <= saved.in_flight, saved.micro_batch, 0)
+        from_earlier_passes = self._accumulates & (self._on_gpu | ~self._reduces)
+        return np.where(from_earlier_passes, np.maximum(late - freed, 0), 0), late
+
+    @property
+    def _copies_embedding(self) -> Array | bool:
+        """Returns whether FSDP2 holds two copies of the embedding and head as it gathers them."""
+        if not self.model.adapters or not (self._node.virtual or self._on_gpu):
+            return True
+        return (self.layouts.zero == 3) & (self.layouts.num_shards > 1)
+
+    @property
+    def _prefetch_layers(self) -> Array | int:
+        """Returns the size, in layers, of the buffers in which ZeRO-3 prefetches under LoRA."""
+        if not self.model.adapters:
+            return 0
+        shards = self.layouts.num_shards
+        return np.where((self.layouts.zero == 3) & (shards > 1), 1 + 1 / shards, 0)
 
     @cached_property
     def _reduces(self) -> Array:
-        """Whether the fullest pass reduces its gradients. Below ZeRO-2 only the last one does."""
-        return ((self.c.zero >= 2) | (self.c.micro_batches == 1)) & ~self.c.is_plain
-
-    def _reducing(self, size: Array) -> Array:
-        """A buffer, beside the gradients and then beside the result. A lone rank copies twice."""
-        n, result = self.number, GRADIENT * (1 / self.c.shards + (self.c.shards == 1))
-        each = np.where(self._reduces, GRADIENT + np.maximum(n, result), np.maximum(n, result - n))
-        # A plain replica's first pass makes its sums, unless autograd's own will do.
-        c = self.c
-        sums = GRADIENT * (c.micro_batches == 1) * ((n < 4) | (c.dp * c.cp > 1))
-        return size * np.where(c.is_plain, n + sums, each)
+        """Returns whether FSDP2 reduces gradients in every backward pass of the step."""
+        return ((self.layouts.zero >= 2) | ~self._accumulates) & ~self.layouts.uses_ddp
 
     @cached_property
-    def _gradients(self) -> tuple[Array, Array]:
-        """When the fullest backward pass begins, and when it ends."""
-        c = self.c
-        # What is on its way between HSDP's groups stays on the GPU for the pass, offload or not.
-        staying = self._on_gpu | (c.shards < c.dp * c.cp)
-        late = np.where(self._reduces, c.sharded_trained * staying, c.held_trained) * GRADIENT
-        # If every forward pass comes first, there are gradients only once one pass is undone.
-        undone = self._kept.micro_batch * (c.micro_batches <= self._kept.in_flight)
-        kept = (c.micro_batches > 1) & (self._on_gpu | ~self._reduces)
-        return np.maximum(late - undone, 0) * kept, late
+    def _reduction_bytes(self) -> Array:
+        """Returns the extra bytes per parameter while its gradient is reduced or accumulated."""
+        layouts, dtype_bytes = self.layouts, self.dtype_bytes
+        # FSDP2 holds an fp32 buffer, first with the gradient and then with the reduced result.
+        # With a single shard, it makes two copies of the result.
+        result = GRADIENT * np.where(layouts.num_shards == 1, 2, 1 / layouts.num_shards)
+        reducing = GRADIENT + np.maximum(dtype_bytes, result)
+        fsdp = np.where(self._reduces, reducing, np.maximum(dtype_bytes, result - dtype_bytes))
+        # DDP's first pass allocates an fp32 bucket, except on a single replica that runs in fp32.
+        has_bucket = (dtype_bytes < FP32_BYTES) | (layouts.dp * layouts.cp > 1)
+        ddp = dtype_bytes + np.where(has_bucket & ~self._accumulates, GRADIENT, 0)
+        return np.where(layouts.uses_ddp, ddp, fsdp)

@@ -1,4 +1,4 @@
-"""Which nodes a plan may use, and which of them each rank runs on."""
+"""This module groups nodes into pools, and places each rank of a layout on a node."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from orchestrator.planner.hardware import Node, Speeds
 from strategies import Layout
 
 
-class Floor(NamedTuple):
-    """The least that some nodes have. Work is split evenly, so the weakest sets the pace."""
+class NodeSpec(NamedTuple):
+    """A spec is the minimum of each resource over a pool's nodes, since all get equal work."""
 
     gpus: int
     gpu_memory: float
@@ -19,11 +19,11 @@ class Floor(NamedTuple):
     virtual: bool
 
     @classmethod
-    def of(cls, node: Node) -> "Floor":
+    def of(cls, node: Node) -> "NodeSpec":
         return cls(node.gpus, node.gpu_memory, node.host_memory, node.speeds, node.virtual)
 
-    def meet(self, other: "Floor") -> "Floor":
-        return Floor(
+    def min_with(self, other: "NodeSpec") -> "NodeSpec":
+        return NodeSpec(
             min(self.gpus, other.gpus),
             min(self.gpu_memory, other.gpu_memory),
             min(self.host_memory, other.host_memory),
@@ -33,51 +33,57 @@ class Floor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pool:
-    """All the nodes that reach a floor, the largest first."""
+class NodePool:
+    """A pool holds all the nodes that meet a spec. Nodes with more GPUs come first."""
 
-    floor: Floor
+    spec: NodeSpec
     nodes: tuple[Node, ...]
 
-    def units(self, tp: int) -> dict[int, int]:
-        """How many ranks the pool takes, by how many in a row are sure to share a node.
+    def ranks_per_node_options(self, tp: int) -> dict[int, int]:
+        """Maps each useful value of `ranks_per_node` to the number of ranks that the pool holds.
 
-        A unit holds whole TP groups. A smaller one is worth having only if it uses more GPUs.
+        Ranks are placed in blocks of `ranks_per_node`. A block is whole TP groups on one node. A
+        size that divides a larger one is useful only if it lets the pool hold more ranks.
         """
-        sizes = Counter(node.gpus for node in self.nodes)
-        largest = self.floor.gpus // tp * tp
-        found: dict[int, int] = {}
-        for unit in (unit for unit in range(largest, 0, -tp) if largest % unit == 0):
-            ranks = sum(size // unit * unit * count for size, count in sizes.items())
-            if all(larger % unit or more < ranks for larger, more in found.items()):
-                found[unit] = ranks
-        return found
+        node_counts = Counter(node.gpus for node in self.nodes)
+        largest = self.spec.gpus // tp * tp
+        options: dict[int, int] = {}
+        for block in (block for block in range(largest, 0, -tp) if largest % block == 0):
+            ranks = sum(gpus // block * block * count for gpus, count in node_counts.items())
+            if all(options[larger] < ranks for larger in options if larger % block == 0):
+                options[block] = ranks
+        return options
 
-    def place(self, layout: Layout, unit: int, *, pp_inside: bool) -> tuple[Node, ...]:
-        """The node of each rank. Neighbours differ in TP, then in CP, then in DP or in PP."""
-        slots = [node for node in self.nodes for _ in range(node.gpus // unit * unit)]
+    def place(self, layout: Layout, ranks_per_node: int, *, pp_inside: bool) -> tuple[Node, ...]:
+        """Returns the node of each rank.
+
+        GPUs are assigned in the order TP (innermost), CP, DP, PP. `pp_inside` swaps DP and PP.
+        """
+        slots = [node for node in self.nodes for _ in range(capacity([node], ranks_per_node))]
         if not pp_inside:
             return tuple(slots[: layout.gpus])
         return tuple(
-            slots[((p.dp * layout.pp + p.pp) * layout.cp + p.cp) * layout.tp + p.tp]
-            for p in map(layout.position, range(layout.gpus))
+            slots[((at.dp * layout.pp + at.pp) * layout.cp + at.cp) * layout.tp + at.tp]
+            for at in map(layout.position, range(layout.gpus))
         )
 
 
-def pools(nodes: Sequence[Node]) -> list[Pool]:
-    """One for every choice of kinds of node. A cluster of like nodes is a single pool."""
-    kinds: dict[Floor, list[Node]] = defaultdict(list)
+def pools(nodes: Sequence[Node]) -> list[NodePool]:
+    """Returns a pool for each combination of kinds of node. Identical nodes give a single pool."""
+    by_kind: dict[NodeSpec, list[Node]] = defaultdict(list)
     for node in sorted((node for node in nodes if node.gpus), key=lambda node: -node.gpus):
-        kinds[Floor.of(node)].append(node)
-    floors: dict[Floor, None] = {}
-    for kind in kinds:
-        floors |= dict.fromkeys([kind, *(kind.meet(floor) for floor in floors)])
-    return [
-        Pool(floor, tuple(n for kind in kinds if floor.meet(kind) == floor for n in kinds[kind]))
-        for floor in floors
-    ]
+        by_kind[NodeSpec.of(node)].append(node)
+    specs: dict[NodeSpec, None] = {}  # This is an ordered set.
+    for kind in by_kind:
+        specs |= dict.fromkeys([kind, *(kind.min_with(spec) for spec in specs)])
+
+    def members(spec: NodeSpec) -> tuple[Node, ...]:
+        kinds = [kind for kind in by_kind if spec.min_with(kind) == spec]
+        return tuple(node for kind in kinds for node in by_kind[kind])
+
+    return [NodePool(spec, members(spec)) for spec in specs]
 
 
-def capacity(nodes: Sequence[Node], tp: int) -> int:
-    """How many ranks the nodes can take in whole TP groups."""
-    return sum(node.gpus // tp * tp for node in nodes)
+def capacity(nodes: Sequence[Node], group_size: int) -> int:
+    """Returns how many ranks the nodes can hold in whole groups that do not span nodes."""
+    return sum(node.gpus // group_size * group_size for node in nodes)

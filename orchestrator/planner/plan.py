@@ -1,4 +1,4 @@
-"""What the planner answers."""
+"""A plan is the planner's result: the chosen layout, the reason for it, and the alternatives."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +8,7 @@ from orchestrator.planner.estimate import FIELDS, Estimate
 from orchestrator.planner.hardware import GIB, Node
 from orchestrator.planner.snapshots import SnapshotMemory, snapshot_memory, snapshots_problem
 from strategies import Layout
+from strategies.assignment import Assignment
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,9 @@ class Plan:
     estimate: Estimate
     reason: str
     cluster: tuple[Node, ...]
-    """Every node that there was to choose from."""
+    """All the nodes that were available, including those that the plan leaves idle."""
     runners_up: tuple[Estimate, ...] = ()
     steps: int | None = None
-    """Of the run, where they are known."""
 
     @property
     def layout(self) -> Layout:
@@ -26,12 +26,17 @@ class Plan:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        """The node of each rank."""
+        """Returns the node of each rank."""
         return self.estimate.nodes
 
     @property
-    def has_host_room(self) -> bool:
-        """For snapshots, and for the copy that a checkpoint is written from in the background."""
+    def assignment(self) -> Assignment:
+        """Returns an equal share of rows for each replica, and each rank's node and GPU type."""
+        return Assignment((1,) * self.layout.dp, tuple((n.id, n.gpu) for n in self.nodes))
+
+    @property
+    def snapshots_fit(self) -> bool:
+        """Returns whether host memory can hold snapshots and the copy for an async checkpoint."""
         return not self.snapshots_problem
 
     @cached_property
@@ -40,15 +45,13 @@ class Plan:
 
     @cached_property
     def snapshots_problem(self) -> str | None:
-        """Why the run takes no snapshots, and the remedy."""
+        """Returns why the run takes no snapshots and how to fix that, or None if it takes them."""
         problem = snapshots_problem(self.estimate, self.snapshot_memory)
-        return problem and (
-            "There is no room for snapshots, so a failure goes back to the last checkpoint: "
-            + problem
-        )
+        summary = "There is no room for snapshots, so a failure goes back to the last checkpoint"
+        return f"{summary}: {problem}" if problem else None
 
     def ranks_by_node(self) -> dict[Node, list[int]]:
-        """Idle nodes too."""
+        """Returns the ranks on each node of the cluster. Idle nodes come last, with no ranks."""
         ranks: dict[str, list[int]] = {node.id: [] for node in self.cluster}
         for rank, node in enumerate(self.nodes):
             ranks[node.id].append(rank)
@@ -56,13 +59,13 @@ class Plan:
         return {node: ranks[node.id] for node in in_order}
 
     def to_dict(self) -> dict[str, Any]:
-        """As `plan --json` prints it, and as `plan.json` holds it."""
-        room, work = self.estimate.pool.floor.gpu_memory, self.estimate.work
+        """Returns the plan in the form that `plan --json` prints and `plan.json` stores."""
+        capacity, work = self.estimate.pool.spec.gpu_memory, self.estimate.work
         store = max(need.store for need in self.snapshot_memory)
         staging = max(need.staging for need in self.snapshot_memory)
         return self.estimate.to_dict() | {
             "reason": self.reason,
-            "virtual": self.estimate.pool.floor.virtual,
+            "virtual": self.estimate.pool.spec.virtual,
             "kernels": self.estimate.kernels,
             "work": {
                 "parameters": work.model.parameters,
@@ -70,23 +73,23 @@ class Plan:
                 "global_batch": work.global_batch,
                 "seq_len": work.seq_len,
             },
-            "room_gib": room / GIB if room < float("inf") else None,
-            "snapshots_gib": store / GIB if self.has_host_room else None,
-            "staging_gib": staging / GIB if self.has_host_room else None,
+            "room_gib": capacity / GIB if capacity < float("inf") else None,
+            "snapshots_gib": store / GIB if self.snapshots_fit else None,
+            "staging_gib": staging / GIB if self.snapshots_fit else None,
             "snapshots_problem": self.snapshots_problem,
             "steps": self.steps,
             "total_seconds": self.steps and self.steps * self.estimate.step_seconds,
             "overrides": overrides(self.layout),
             "nodes": [
-                {"node": n.id, "host": n.host, "gpu": n.gpu, "gpus": n.gpus}
-                | {"links": n.links, "ranks": ranks}
-                for n, ranks in self.ranks_by_node().items()
+                {"node": node.id, "host": node.host, "gpu": node.gpu, "gpus": node.gpus}
+                | {"links": node.links, "ranks": ranks}
+                for node, ranks in self.ranks_by_node().items()
             ],
             "runners_up": [other.to_dict() for other in self.runners_up],
         }
 
 
 def overrides(layout: Layout) -> list[str]:
-    """That pin every field of the layout."""
+    """Returns the command-line overrides that select exactly this layout."""
     names = (*FIELDS, "offload")
     return [f"strategy.{name}={str(getattr(layout, name)).lower()}" for name in names]

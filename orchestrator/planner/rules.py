@@ -1,4 +1,4 @@
-"""Why a set of degrees cannot work, in words that a user can act on."""
+"""This module checks the `strategy` settings. A `validate_` function returns an error or None."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import lcm, prod
@@ -12,34 +12,35 @@ from strategies import UserError
 from strategies.layout import Feature
 
 AXES = ("dp", "pp", "tp", "cp")
-"""Their product is the number of GPUs."""
+"""The product of these degrees is the number of GPUs."""
 WITHIN_DP = ("ep", "shard")
 CHUNKS = 2
-"""Stages for each rank under the interleaved schedule."""
+"""The number of stages on each pipeline rank under the interleaved schedule."""
 Degrees = dict[str, int]
 
 
-def pin(strategy: StrategyConfig, kind: str) -> int | None:
+def fixed_value(strategy: StrategyConfig, kind: str) -> int | None:
+    """Returns the value that the user gave `strategy.<kind>`, or None if it is `auto`."""
     value = getattr(strategy, kind)
     return None if value == "auto" else value
 
 
-def asked(strategy: StrategyConfig) -> tuple[str, ...]:
-    """The kinds that are to have a degree of at least 2."""
+def requested_kinds(strategy: StrategyConfig) -> tuple[str, ...]:
+    """Returns the kinds of parallelism that the preset wants at a degree of at least 2."""
     kinds: tuple[str, ...] = () if strategy.uses == "auto" else strategy.uses
     return (*kinds, "tp") if strategy.sequence_parallel is True and "tp" not in kinds else kinds
 
 
-def is_all_pinned(strategy: StrategyConfig) -> bool:
-    """Whether the user has left the planner no choice of replicas, stages and TP ranks."""
-    free = ("dp", "pp", "tp") if strategy.uses == "auto" else set(asked(strategy)) & set(AXES)
-    return all(pin(strategy, kind) for kind in free)
+def are_degrees_fixed(strategy: StrategyConfig) -> bool:
+    """Returns whether the user set every degree that the preset uses (DP, PP, TP for `auto`)."""
+    kinds = ("dp", "pp", "tp") if strategy.uses == "auto" else requested_kinds(strategy)
+    return all(fixed_value(strategy, kind) for kind in kinds if kind in AXES)
 
 
-def least_degrees(strategy: StrategyConfig) -> Degrees:
-    """The pins, and the least that goes with them. If these cannot work, nothing can."""
-    degrees = {kind: pin(strategy, kind) or 1 for kind in (*AXES, *WITHIN_DP)}
-    degrees["dp"] = pin(strategy, "dp") or lcm(degrees["ep"], degrees["shard"])
+def min_degrees(strategy: StrategyConfig) -> Degrees:
+    """Returns the smallest degrees that obey the settings. If they are invalid, all others are."""
+    degrees = {kind: fixed_value(strategy, kind) or 1 for kind in (*AXES, *WITHIN_DP)}
+    degrees["dp"] = fixed_value(strategy, "dp") or lcm(degrees["ep"], degrees["shard"])
     for kind in WITHIN_DP:
         if degrees["dp"] % degrees[kind]:
             raise UserError(
@@ -49,9 +50,7 @@ def least_degrees(strategy: StrategyConfig) -> Degrees:
     if degrees["shard"] > 1 and strategy.zero == 0:
         raise UserError("strategy.shard needs a ZeRO stage above 0. Set strategy.zero.")
     if strategy.sequence_parallel is True and strategy.tp == 1:
-        raise UserError(
-            "Sequence parallelism needs a TP group. Raise strategy.tp, or leave it out."
-        )
+        raise UserError("Sequence parallelism needs a TP group. Set strategy.tp above 1.")
     return degrees
 
 
@@ -59,7 +58,7 @@ def gpus(degrees: Degrees) -> int:
     return prod(degrees[axis] for axis in AXES)
 
 
-def against_cluster(degrees: Degrees, nodes: Sequence[Node]) -> str | None:
+def validate_cluster(degrees: Degrees, nodes: Sequence[Node]) -> str | None:
     tp = degrees["tp"]
     largest, total = max((node.gpus for node in nodes), default=0), capacity(nodes, 1)
     if not total:
@@ -70,35 +69,31 @@ def against_cluster(degrees: Degrees, nodes: Sequence[Node]) -> str | None:
             f"and the largest has {largest}. Lower strategy.tp, or use larger nodes."
         )
     if gpus(degrees) > (usable := capacity(nodes, tp)):
-        pins = " × ".join(f"strategy.{axis}={degrees[axis]}" for axis in AXES if degrees[axis] > 1)
+        fixed = " × ".join(f"strategy.{axis}={degrees[axis]}" for axis in AXES if degrees[axis] > 1)
         whole = "" if usable == total else f", {usable} of them in whole TP groups"
         return (
-            f"{pins} needs {gpus(degrees)} GPUs, and the cluster has {total}{whole}. "
+            f"{fixed} needs {gpus(degrees)} GPUs, and the cluster has {total}{whole}. "
             "Lower a degree, or add GPUs."
         )
     return None
 
 
-def stage_count(degrees: Degrees, strategy: StrategyConfig) -> int:
-    interleaved = strategy.pp_schedule == "interleaved" and degrees["pp"] > 1
-    return degrees["pp"] * (CHUNKS if interleaved else 1)
-
-
-def against_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
+def validate_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
     model, tp, ep = work.model, degrees["tp"], degrees["ep"]
-    if gpus(degrees) > work.most_gpus:
-        return f"The pins need {gpus(degrees)} GPUs, and elastic.max_gpus is {work.most_gpus}."
-    if (stages := stage_count(degrees, strategy)) > len(model.layers):
+    if gpus(degrees) > work.max_gpus:
+        return f"The degrees need {gpus(degrees)} GPUs, and elastic.max_gpus is {work.max_gpus}."
+    is_interleaved = strategy.pp_schedule == "interleaved" and degrees["pp"] > 1
+    if (stages := degrees["pp"] * (CHUNKS if is_interleaved else 1)) > len(model.layers):
         return (
             f"strategy.pp={degrees['pp']} needs a layer for each of {stages} stages, "
-            f"and the model has {len(model.layers)}. Lower it."
+            f"and the model has {len(model.layers)}. Lower strategy.pp."
         )
     for heads, kv_heads in sorted(model.heads):
-        works = [n for n in range(1, heads + 1) if splits_heads(n, heads, kv_heads)]
-        if tp not in works:
+        valid = [n for n in range(1, heads + 1) if can_split_heads(n, heads, kv_heads)]
+        if tp not in valid:
             return (
                 f"strategy.tp={tp} cannot split {heads} attention heads with {kv_heads} KV heads. "
-                f"Choose from: {', '.join(map(str, works))}."
+                f"Choose from: {', '.join(map(str, valid))}."
             )
     if ep > 1 and (not model.experts or model.experts % ep):
         return f"strategy.ep={ep} must divide the model's experts, and it has {model.experts}."
@@ -107,12 +102,12 @@ def against_shape(degrees: Degrees, work: Workload, strategy: StrategyConfig) ->
     return None
 
 
-def against_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
-    """This may run checks on the model, so ask it only about degrees that are wanted."""
-    if problem := against_shape(degrees, work, strategy):
+def validate_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) -> str | None:
+    """Runs `validate_shape`, and then the slow check that no feature changes the results."""
+    if problem := validate_shape(degrees, work, strategy):
         return problem
     for feature, setting in features(vars(strategy) | degrees, work):
-        if reason := work.refusal(feature):
+        if reason := work.unsupported_reason(feature):
             return (
                 f"strategy.{setting} is refused for this model, as it would not give the numbers "
                 f"of a single process: {reason}. Leave it out."
@@ -121,7 +116,7 @@ def against_model(degrees: Degrees, work: Workload, strategy: StrategyConfig) ->
 
 
 def features(fields: Mapping[str, Any], work: Workload) -> Iterator[tuple[Feature, str]]:
-    """What these fields of a layout, or these pins, rely on. Each comes with its setting."""
+    """Yields (feature, the setting that enables it) for the fields of a layout or a strategy."""
     for kind in ("pp", "tp", "cp", "ep"):
         if fields[kind] > 1:
             yield kind, f"{kind}={fields[kind]}"
@@ -137,5 +132,5 @@ def features(fields: Mapping[str, Any], work: Workload) -> Iterator[tuple[Featur
         yield "zero_bubble", "pp_schedule=zero_bubble"
 
 
-def splits_heads(tp: int, heads: int, kv_heads: int) -> bool:
+def can_split_heads(tp: int, heads: int, kv_heads: int) -> bool:
     return heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)

@@ -1,7 +1,7 @@
-"""Finding the fastest layouts that fit.
+"""This module finds the fastest layouts that fit in memory, by branch and bound.
 
-Splits are tried in the order of a time that they cannot beat, a batch at once, until that time is
-more than what has been found. So the result is that of trying them all.
+Splits (see `space`) are evaluated in batches, ordered by a lower bound on their step time. The
+search stops when that bound exceeds the best times found, so it never misses a faster layout.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,161 +14,165 @@ import numpy as np
 from orchestrator.config.schema import StrategyConfig
 from orchestrator.planner.estimate import Estimate
 from orchestrator.planner.layouts import Array, Layouts, ceil_div
-from orchestrator.planner.memory import Footprint
-from orchestrator.planner.placement import Pool
+from orchestrator.planner.memory import MemoryModel
+from orchestrator.planner.placement import NodePool
 from orchestrator.planner.shape import Workload
 from orchestrator.planner.space import Space, Splits
-from orchestrator.planner.speed import Speed
+from orchestrator.planner.speed import StepTimeModel
 from strategies.layout import Feature, Offload
 
-FIRST_BATCH, LARGEST_BATCH = 12, 192
-HOPELESS = 1.25
-"""If a split's leanest option is this full, none of the others fits."""
+FIRST_BATCH, LARGEST_BATCH, MEMORY_ONLY_BATCH = 12, 192, 2048
+"""These are batch sizes in splits. The search's batches double from the first to the largest."""
+PRUNE_UTILIZATION = 1.25
+"""A split is skipped if its `least_memory_option` needs over this multiple of the capacity."""
 
 
-class Merit(NamedTuple):
-    """Less is better."""
+class Score(NamedTuple):
+    """Scores are compared field by field, and lower is better. So the two counts are negated."""
 
-    last_resort: bool
-    kinds_missing: int
-    idle_stand_ins: int
+    is_last_resort: bool  # True if the layout offloads only because nothing else fits.
+    minus_requested_kinds: int
+    minus_virtual_gpus: int
     seconds: float
 
 
-class _Find(NamedTuple):
-    merit: Merit
+class Candidate(NamedTuple):
+    """A candidate is the layout at `position` in the arrays of `layouts`."""
+
+    score: Score
     layouts: Layouts
-    at: tuple[int, ...]
-    pool: Pool
+    position: tuple[int, ...]
+    pool: NodePool
 
 
 @dataclass
 class Search:
     work: Workload
     strategy: StrategyConfig
-    pools: Sequence[Pool]
-    refused: Collection[Feature] = ()
+    pools: Sequence[NodePool]
+    unsupported: Collection[Feature] = ()
     count: int = 1
-    _finds: dict[Any, _Find] = field(default_factory=dict)
-    """The best of each kind, so that the runners-up are more than small changes to the winner."""
+    _candidates: dict[Any, Candidate] = field(default_factory=dict)
+    """The best layout for each (PP, TP, CP, EP, ZeRO stage), so that the alternatives differ."""
 
     def best(self) -> list[Estimate]:
-        """Up to `count` that fit, the best first."""
+        """Returns up to `count` layouts that fit, the best first."""
         for offload in self.offloads:
             for pool in self.pools:
                 self._search(pool, offload)
-        leaders = self._leaders()
-        # A layout that does less of what the preset asks for is no runner-up.
-        rivals = (find for find in leaders if find.merit[:2] == leaders[0].merit[:2])
-        return [Estimate.of(find.layouts, find.at, find.pool) for find in rivals]
+        top = self._top_candidates()
+        # An alternative must match the winner in `is_last_resort` and `minus_requested_kinds`.
+        comparable = (one for one in top if one.score[:2] == top[0].score[:2])
+        return [Estimate.of(one.layouts, one.position, one.pool) for one in comparable]
 
     def nearest_miss(self) -> Estimate | None:
-        """The layout that is least over. None if the pools have room for no split at all."""
+        """Returns the layout with the lowest memory utilization, or None if there is no split."""
         misses = []
         for pool in self.pools:
             space = self._space(pool)
-            splits = space.splits(pool.units)
-            for offload in self.offloads if len(splits.dp) else ():
-                layouts = space.leanest(splits, offload)
-                fullness = Footprint(layouts, pool.floor).fullness
-                at = np.unravel_index(fullness.argmin(), fullness.shape)
-                misses.append((fullness.min(), Estimate.of(layouts, tuple(map(int, at)), pool)))
+            splits = space.splits(pool.ranks_per_node_options)
+            if not splits.size:
+                continue
+            for offload in self.offloads:
+                layouts = space.least_memory_option(splits, offload)
+                utilization = MemoryModel(layouts, pool.spec).utilization
+                index = tuple(map(int, np.unravel_index(utilization.argmin(), utilization.shape)))
+                misses.append((utilization.min(), Estimate.of(layouts, index, pool)))
         return min(misses, key=lambda miss: miss[0])[1] if misses else None
 
-    def fewest_gpus(self, pool: Pool, offload: Offload, most: int) -> float:
-        """That hold the model, if the pool had any number of its nodes. Infinite past `most`."""
-        space, size = self._space(pool), pool.floor.gpus
-        splits = space.splits(lambda tp: {size // tp * tp: most} if tp <= size else {})
-        for batch in np.array_split(splits.gpus.argsort(), len(splits.dp) // 2048 + 1):
-            some = splits.take(batch)
-            if len(fitting := some.gpus[_fullness(space, some, offload) <= 1]):
+    def fewest_gpus(self, pool: NodePool, offload: Offload, limit: int) -> float:
+        """Returns how many GPUs of the pool's kind the model needs, or inf if over `limit`."""
+        space, per_node = self._space(pool), pool.spec.gpus
+        splits = space.splits(lambda tp: {per_node // tp * tp: limit} if tp <= per_node else {})
+        for indices in np.array_split(splits.gpus.argsort(), splits.size // MEMORY_ONLY_BATCH + 1):
+            batch = splits.take(indices)
+            if len(fitting := batch.gpus[_least_utilization(space, batch, offload) <= 1]):
                 return int(fitting.min())
         return inf
 
     @property
     def offloads(self) -> Sequence[Offload]:
-        return (
-            ("none", "cpu", "disk") if self.strategy.offload == "auto" else [self.strategy.offload]
-        )
+        offload = self.strategy.offload
+        return ("none", "cpu", "disk") if offload == "auto" else [offload]
 
-    def _space(self, pool: Pool) -> Space:
-        return Space(self.work, self.strategy, pool.floor, self.refused)
+    def _space(self, pool: NodePool) -> Space:
+        return Space(self.work, self.strategy, pool.spec, self.unsupported)
 
-    def _search(self, pool: Pool, offload: Offload) -> None:
-        space, virtual = self._space(pool), pool.floor.virtual
-        uninvited = offload != self.offloads[0]
-        # Offload comes only where nothing else fits. Under `auto` that is asked of the nodes that a
-        # layout uses, so that more nodes cannot rule out the layout that was the fastest.
-        last_resort = uninvited and (virtual or self.strategy.uses != "auto")
-        if last_resort and self._finds:
+    def _search(self, pool: NodePool, offload: Offload) -> None:
+        space, virtual = self._space(pool), pool.spec.virtual
+        # Offload is tried only if nothing else fits. Under `strategy=auto`, that test covers only
+        # the nodes that the layout uses, so that adding a node never rules out the best layout.
+        is_fallback = offload != self.offloads[0]
+        is_last_resort = is_fallback and (virtual or self.strategy.uses != "auto")
+        if is_last_resort and self._candidates:
             return
-        splits = space.splits(pool.units)
-        if uninvited and not last_resort and len(splits.dp):
-            earlier = self.offloads[self.offloads.index(offload) - 1]
-            on_their_nodes = ceil_div(splits.gpus, splits.unit) * pool.floor.gpus
-            enough = self.fewest_gpus(pool, earlier, on_their_nodes.max())
-            splits = splits.take(on_their_nodes < enough)
-        splits = splits.take(_fullness(space, splits, offload) <= HOPELESS)
-        if not len(splits.dp):
+        splits = space.splits(pool.ranks_per_node_options)
+        if is_fallback and not is_last_resort and splits.size:
+            preferred = self.offloads[self.offloads.index(offload) - 1]
+            gpus_on_used_nodes = ceil_div(splits.gpus, splits.ranks_per_node) * pool.spec.gpus
+            enough = self.fewest_gpus(pool, preferred, gpus_on_used_nodes.max())
+            splits = splits.take(gpus_on_used_nodes < enough)
+        splits = splits.take(_least_utilization(space, splits, offload) <= PRUNE_UTILIZATION)
+        if not splits.size:
             return
 
-        missing, idle = -space.asked_in_use(splits), -splits.gpus * virtual
-        bounds = _least_seconds(space, splits)
+        kinds = space.count_requested_kinds(splits)
+        virtual_gpus = splits.gpus if virtual else np.zeros_like(splits.gpus)
+        bounds = _lower_bounds(space, splits)
 
-        def merit(split: int, seconds: float) -> Merit:
-            return Merit(last_resort, missing[split], idle[split], seconds)
+        def score(split: int, seconds: float) -> Score:
+            return Score(is_last_resort, -kinds[split], -virtual_gpus[split], seconds)
 
-        for batch in _batches(np.lexsort((bounds, idle, missing))):
-            if merit(batch[0], bounds[batch[0]]) >= self._to_beat(self._leaders()):
+        for batch in _batches(np.lexsort((bounds, -virtual_gpus, -kinds))):
+            top = self._top_candidates()
+            if len(top) == self.count and score(batch[0], bounds[batch[0]]) >= top[-1].score:
                 break
-            self._try(space.options(splits.take(batch), offload), pool, batch, merit)
+            self._evaluate(space.options(splits.take(batch), offload), pool, batch, score)
 
-    def _try(
-        self, layouts: Layouts, pool: Pool, batch: Array, merit: Callable[[int, float], Merit]
+    def _evaluate(
+        self, layouts: Layouts, pool: NodePool, batch: Array, score: Callable[[int, float], Score]
     ) -> None:
-        """Keeps the best option of each split at each ZeRO stage."""
-        footprint = Footprint(layouts, pool.floor)
-        seconds = Speed(layouts, pool.floor).step().total
-        seconds = np.where(footprint.fullness <= 1, seconds, inf)
-        best = seconds.reshape(len(seconds), -1, len(batch)).argmin(1)
-        options = np.array(np.unravel_index(best, seconds.shape[1:-1]))
+        """Records the fastest option that fits, for each split of the batch and each ZeRO stage."""
+        fits = MemoryModel(layouts, pool.spec).utilization <= 1
+        # The shape is [ZeRO stages, *the other options, splits].
+        seconds = np.where(fits, StepTimeModel(layouts, pool.spec).step().total, inf)
+        fastest = seconds.reshape(len(seconds), -1, len(batch)).argmin(1)
+        options = np.array(np.unravel_index(fastest, seconds.shape[1:-1]))
         for split, zero in np.ndindex(len(batch), len(seconds)):
-            at = (zero, *options[:, zero, split].tolist(), split)
-            if seconds[at] < inf:
-                find = _Find(merit(int(batch[split]), seconds[at]), layouts, at, pool)
-                degrees = (getattr(layouts, n).flat[split] for n in ("pp", "tp", "cp", "ep"))
-                sharing = layouts.dp.flat[split] * layouts.cp.flat[split] > 1
-                kind = (*degrees, zero * sharing)
-                if kind not in self._finds or find.merit < self._finds[kind].merit:
-                    self._finds[kind] = find
+            index = (zero, *options[:, zero, split].tolist(), split)
+            if seconds[index] == inf:
+                continue
+            new = Candidate(score(int(batch[split]), seconds[index]), layouts, index, pool)
+            degrees = (getattr(layouts, kind).flat[split] for kind in ("pp", "tp", "cp", "ep"))
+            can_shard = layouts.dp.flat[split] * layouts.cp.flat[split] > 1
+            key = (*degrees, zero if can_shard else 0)
+            if key not in self._candidates or new.score < self._candidates[key].score:
+                self._candidates[key] = new
 
-    def _leaders(self) -> list[_Find]:
-        """At most two ZeRO stages of one split, and none that only repeats a lower stage."""
-        ranked = sorted(self._finds.items(), key=lambda item: (item[1].merit, item[0]))
-        times: dict[Any, list[Merit]] = {}
-        leaders: list[_Find] = []
-        for kind, find in ranked:
-            same = times.setdefault(kind[:-1], [])
-            if len(same) < 2 and find.merit not in same and len(leaders) < self.count:
-                same.append(find.merit)
-                leaders.append(find)
-        return leaders
-
-    def _to_beat(self, leaders: list[_Find]) -> Merit:
-        return leaders[-1].merit if len(leaders) == self.count else Merit(True, 1, 0, inf)
+    def _top_candidates(self) -> list[Candidate]:
+        """Returns the best `count`. At most two, with unequal scores, share (PP, TP, CP, EP)."""
+        ranked = sorted(self._candidates.items(), key=lambda item: (item[1].score, item[0]))
+        scores_by_degrees: dict[Any, list[Score]] = {}
+        top: list[Candidate] = []
+        for key, candidate in ranked:
+            scores = scores_by_degrees.setdefault(key[:-1], [])
+            if len(scores) < 2 and candidate.score not in scores and len(top) < self.count:
+                scores.append(candidate.score)
+                top.append(candidate)
+        return top
 
 
-def _fullness(space: Space, splits: Splits, offload: Offload) -> Array:
-    if not len(splits.dp):
+def _least_utilization(space: Space, splits: Splits, offload: Offload) -> Array:
+    if not splits.size:
         return np.zeros(0)
-    return Footprint(space.leanest(splits, offload), space.floor).fullness.ravel()
+    return MemoryModel(space.least_memory_option(splits, offload), space.node).utilization.ravel()
 
 
-def _least_seconds(space: Space, splits: Splits) -> Array:
-    plain: dict[str, Any] = {"zero": [0, 1], "recompute": ["none"], "rows": [1]}
-    plain["pp_schedule"] = ["1f1b", "interleaved"]
-    least = Speed(space.options(splits, "none", **plain), space.floor).least()
-    return least.reshape(-1, len(splits.dp)).min(0)
+def _lower_bounds(space: Space, splits: Splits) -> Array:
+    """Returns, for each split, a step time that none of its options can beat."""
+    only: dict[str, Any] = {"zero": [0, 1], "recompute": ["none"], "rows": [1]}
+    layouts = space.options(splits, "none", pp_schedule=["1f1b", "interleaved"], **only)
+    return StepTimeModel(layouts, space.node).lower_bound().reshape(-1, splits.size).min(0)
 
 
 def _batches(order: Array) -> Iterator[Array]:

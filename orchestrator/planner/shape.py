@@ -1,4 +1,4 @@
-"""What the planner knows of the model, and of the work that it is to do."""
+"""This module describes the planner's inputs: the model's shape and the training workload."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,142 +9,170 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.config.optimizers import ADAMW, OptimizerSpec
 from strategies.kernels.options import FastPath, KernelOptions
 from strategies.layout import Feature
 
+FP32_BYTES, HALF_BYTES = 4, 2
+
 
 class Activations(NamedTuple):
-    """The bytes that a forward pass keeps for each token. The first five are for each layer."""
+    """These are the bytes per token that a forward pass saves for the backward pass.
 
-    between: float
-    """Outside the blocks that TP splits. Only sequence parallelism shares these out."""
-    entering: float
-    """In the blocks, yet whole on every TP rank: their inputs, above all."""
-    inside: float
+    The first five fields are per layer. A block is a layer's attention or its MLP.
+    """
+
+    between_blocks: float
+    """Norms and residuals, which TP shards only together with sequence parallelism."""
+    block_inputs: float
+    """Tensors in a block that every TP rank saves in full, which are mostly its inputs."""
+    inside_blocks: float
+    """Tensors in a block that TP shards."""
     mask: float
-    """For each other token of the sequence. Every rank has all of it."""
+    """The attention mask, per pair of tokens. Every rank saves all of it."""
     scores: float
-    """For each other token too, where attention is not fused."""
-    ends: float
-    """Before and after the layers."""
-    logit: float = 0.0
-    """For each logit, before the loss: a soft cap keeps one."""
+    """The attention scores, per pair of tokens. Fused attention saves none."""
+    outside_layers: float
+    """Tensors before the first layer and after the last."""
+    per_logit: float = 0.0
+    """Bytes per logit that are saved before the loss, for example by a soft cap."""
 
     @classmethod
-    def typical(cls, width: int, columns: float, number: int) -> "Activations":
-        """Those of a Llama. `number` is the bytes of a number in the arithmetic."""
-        norm, inside = width * (4 + number), 2 * columns * number
-        return cls(2 * norm, 2 * width * number, inside, 0, 0, norm + width * number)
+    def of_llama(cls, hidden_size: int, column_outputs: float, dtype_bytes: int) -> "Activations":
+        """Returns the activations of a Llama of these sizes, whose layers have two norms."""
+        hidden, norm = hidden_size * dtype_bytes, hidden_size * (FP32_BYTES + dtype_bytes)
+        return cls(2 * norm, 2 * hidden, 2 * column_outputs * dtype_bytes, 0, 0, norm + hidden)
+
+
+class Trained(NamedTuple):
+    """These are the numbers of parameters that a LoRA run trains, by their place in the model."""
+
+    dense: float = 0
+    """Those in the layers, except in the experts."""
+    experts: float = 0
+    embedding: float = 0
+    head: float = 0
+    """If the head is tied, these are the same parameters as the embedding's."""
+    outside: float = 0
+    """All those outside the layers, with a tied weight counted once."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelShape:
     parameters: int
     layers: tuple[int, ...]
-    """The parameters of each layer."""
-    width: int
-    vocabulary: int
+    """The number of parameters in each layer."""
+    hidden_size: int
+    vocab_size: int
     heads: frozenset[tuple[int, int]]
-    """The query heads and KV heads of each kind of attention block."""
-    head_width: int
-    columns: float
-    """The outputs, for one token, of the projections that open an average layer's blocks."""
+    """The pair (query heads, KV heads) of each kind of attention block."""
+    head_dim: int
+    column_outputs: float
+    """The values per token that an average layer's Q, K, V, gate and up projections output."""
     tied: bool = False
+    """Whether the embedding and the output head share their weight."""
     experts: int = 0
-    """In a layer."""
+    """The number of experts in a layer. Each token is routed to `top_k` of them."""
     top_k: int = 0
-    """The experts that a token goes through."""
-    in_experts: int = 0
-    """Parameters, in all layers."""
-    active: tuple[int, ...] | None = None
-    """With experts: the parameters of each layer that one token goes through."""
+    expert_params: int = 0
+    """The parameters of the experts of all layers together."""
+    active_params: tuple[int, ...] | None = None
+    """The parameters of each layer that one token uses. It is None for a dense model."""
     traced: Mapping[tuple[int, bool], Activations] | None = None
-    """By the bytes of a number, and by whether the layers are compiled."""
+    """The activations counted in a forward pass, keyed by (dtype bytes, layers are compiled)."""
     fused_loss: bool = False
     adapters: int = 0
-    """Under LoRA, the parameters that are trained. They count among those of the layers."""
+    """The number of LoRA parameters, which `parameters` and `layers` include."""
+    lora: Trained | None = None
+    """What LoRA trains, including whole modules. With None, every parameter is trained."""
 
     @property
-    def trained(self) -> int:
-        return self.adapters or self.parameters
+    def trainable_params(self) -> int:
+        lora = self.lora
+        return int(lora.dense + lora.experts + lora.outside) if lora else self.parameters
 
     @property
-    def trained_inside(self) -> float:
-        """The share of the layers' parameters."""
-        return self.adapters / sum(self.layers) if self.adapters else 1.0
+    def trained_in_head(self) -> float:
+        return self.lora.head if self.lora else self.hidden_size * self.vocab_size
 
     @property
-    def outside(self) -> int:
-        """The parameters that are in no layer."""
-        return self.parameters - sum(self.layers)
+    def trainable_fraction(self) -> float:
+        """Returns the fraction of the layers' parameters that is trained."""
+        return (self.lora.dense + self.lora.experts) / sum(self.layers) if self.lora else 1.0
 
     @property
-    def attention_width(self) -> int:
-        return self.head_width * max((heads for heads, _ in self.heads), default=0)
+    def attention_size(self) -> int:
+        return self.head_dim * max((heads for heads, _ in self.heads), default=0)
 
     @property
     def kv_heads(self) -> int:
         return min((kv_heads for _, kv_heads in self.heads), default=0)
 
-    def activations(self, number: int, *, compiled: bool = False) -> Activations:
+    @property
+    def flops_per_weight(self) -> int:
+        """Returns the FLOPs per weight and token: 2 forward, plus 4 backward (2 if frozen)."""
+        return 4 if self.adapters else 6
+
+    def activations(self, dtype_bytes: int, *, compiled: bool = False) -> Activations:
         if self.traced:
-            return self.traced[number, compiled]
-        return Activations.typical(self.width, self.columns, number)
+            return self.traced[dtype_bytes, compiled]
+        return Activations.of_llama(self.hidden_size, self.column_outputs, dtype_bytes)
 
     def flops(self, tokens: float, targets: float, pairs: float) -> float:
-        """Counts the arithmetic that a step needs, without padding, recompute and masked pairs.
+        """Returns a step's useful FLOPs, which exclude padding, recompute and masked-out pairs.
 
-        `pairs` are the pairs of a query and a key that attend, summed over the layers.
+        `pairs` counts the query-key pairs that attend to each other, summed over the layers.
         """
-        through_head = targets if self.fused_loss else tokens
-        weights = tokens * sum(self.active or self.layers)
-        weights += through_head * self.width * self.vocabulary
-        return (4 if self.adapters else 6) * weights + 12 * self.attention_width * pairs
+        head_tokens = targets if self.fused_loss else tokens
+        weight_uses = tokens * sum(self.active_params or self.layers)
+        weight_uses += head_tokens * self.hidden_size * self.vocab_size
+        flops = self.flops_per_weight * weight_uses + 12 * self.attention_size * pairs
+        return flops + (2 * head_tokens * self.lora.head if self.lora else 0)
 
 
 def attended_pairs(lengths: NDArray[Any], windows: Iterable[int | None]) -> int:
-    """Counts the pairs in documents of these lengths, over layers with these sliding windows."""
+    """Counts the query-key pairs in documents of these lengths, for these sliding windows."""
     total = 0
     for window, layers in Counter(windows).items():
-        seen = np.minimum(lengths, window) if window else lengths
-        total += layers * int((seen * (seen + 1) // 2 + (lengths - seen) * seen).sum())
+        span = np.minimum(lengths, window) if window else lengths
+        total += layers * int((span * (span + 1) // 2 + (lengths - span) * span).sum())
     return total
 
 
 class RowSample(NamedTuple):
-    """What some of a run's rows are like."""
-
-    targets: float
-    """The share of the tokens that are targets."""
-    keys: float
+    target_fraction: float
+    """The fraction of the tokens that count in the loss."""
+    attended_keys: float
     """The number of tokens that a token attends to, averaged over tokens and layers."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload is the model, the batch and the limits that the planner plans for."""
+
     model: ModelShape
     global_batch: int
     seq_len: int
-    refusal: Callable[[Feature], str | None] = lambda _: None
-    """Why a feature is not exact on this model, if it is not."""
+    unsupported_reason: Callable[[Feature], str | None] = lambda _: None
+    """Returns why a feature would change the model's results, or None if it is *exact*."""
     precision: str = "auto"
-    most_gpus: float = inf
+    max_gpus: float = inf
     disk: float = inf
-    """The bytes that are free for offload."""
+    """The bytes of disk that are free for offload."""
     kernels: KernelOptions = KernelOptions()
     may_compile: bool = False
-    """`train.compile=auto` has left it to the planner to set `kernels.compile`."""
+    """Whether the planner decides `kernels.compile`, as it does under `train.compile=auto`."""
     steps: int | None = None
-    """The length of the whole run, where it is known."""
     sample: RowSample | None = None
-    """Without one, each row is taken for a single document in which every token is a target."""
+    optimizer: OptimizerSpec = ADAMW
 
     @property
     def typical_row(self) -> RowSample:
+        """Returns the sample, or else a row of one document in which every token is a target."""
         return self.sample or RowSample(1.0, self.seq_len / 2)
 
     def without(self, paths: Collection[FastPath]) -> "Workload":
-        """Returns the same work after these fast paths were dropped."""
+        """Returns the same workload with these fast paths switched off."""
         kernels = self.kernels.without(paths)
         return replace(
             self,
@@ -153,6 +181,7 @@ class Workload:
             may_compile=self.may_compile and "compiled layers" not in paths,
         )
 
-    def number(self, *, virtual: bool) -> int:
-        """The bytes of a number in the arithmetic."""
-        return 4 if self.precision == "fp32" or (virtual and self.precision == "auto") else 2
+    def dtype_bytes(self, *, virtual: bool) -> int:
+        """Returns the size of the compute dtype. On virtual GPUs, `auto` means fp32."""
+        is_fp32 = self.precision == "fp32" or (virtual and self.precision == "auto")
+        return FP32_BYTES if is_fp32 else HALF_BYTES

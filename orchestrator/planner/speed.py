@@ -1,4 +1,4 @@
-"""How long a step takes: arithmetic, memory traffic, collectives, the bubble and offload."""
+"""This module estimates a step's time from compute, communication, pipeline bubbles and offload."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -6,38 +6,37 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.planner.constants import (
-    ADAPTER_PASSES,
-    COMPILED,
-    CUDNN_FLOPS_PER_BYTE,
-    FITTED,
-    ROUTING_PASSES,
-    Constants,
-)
+from orchestrator.planner.constants import COMPILED, CUDNN_FLOPS_PER_BYTE, FITTED, Constants
 from orchestrator.planner.layouts import Array, Layouts
 from orchestrator.planner.links import Links
-from orchestrator.planner.placement import Floor
+from orchestrator.planner.placement import NodeSpec
+from orchestrator.planner.shape import FP32_BYTES, HALF_BYTES
 
-ADAM_BYTES = 32
-"""Read and written for each parameter, by the norm and the update."""
 GLOO_SECONDS = 1e-3
-"""That a collective takes between virtual GPUs, however small it is."""
+"""The latency of a collective between virtual GPUs."""
 ATTENTION_BLOCK = 128
-"""Kernels work on blocks of this many keys, so on average half a block is computed in vain."""
-FORWARD = 1 / 3
-"""Its share of a layer's two passes."""
+"""Attention kernels work on blocks of this many keys, so they waste half a block on average."""
+ATTENTION_FLOPS = 14
+"""The FLOPs per query-key pair, head and head dimension: 4 forward and 10 backward."""
+ROUTING_ACCESSES = 64
+"""How many times MoE routing reads or writes a token's hidden state for each expert that it goes
+to. This matches an uncompiled model's time on one H100. Compiling is assumed to halve it."""
+ADAPTER_ACCESSES = 4
+"""How many times a LoRA adapter reads or writes its input and its output, forward and backward."""
+FORWARD_FRACTION = 1 / 3
+"""The forward pass takes this fraction of the time of the forward and backward passes."""
 
 
 class Time(NamedTuple):
-    """Seconds of a step, on the slowest rank. Traffic counts where arithmetic does not hide it."""
+    """These are a step's seconds on the slowest rank. Overlapped communication is not counted."""
 
     arithmetic: Array
     layer_traffic: Array
-    """Of TP, CP and EP."""
+    """The collectives of TP, CP and EP."""
     pipeline: Array
-    """The bubble, and the handovers between stages."""
+    """The pipeline bubble, and the transfers between stages."""
     replica_traffic: Array
-    """Of DP and ZeRO."""
+    """The collectives of DP and ZeRO."""
     update: Array
     offload: Array
 
@@ -47,244 +46,269 @@ class Time(NamedTuple):
         return passes + (self.update + self.offload) + self.replica_traffic
 
 
-class Speed:
-    """Times are for one micro-batch of average size, unless they say otherwise."""
+class StepTimeModel:
+    """This class estimates the step time of many layouts at once.
 
-    def __init__(self, layouts: Layouts, floor: Floor, k: Constants = FITTED) -> None:
-        self.c, self.k, self._floor, self.speeds = layouts, k, floor, floor.speeds
-        self.model = layouts.work.model
-        self.number = layouts.work.number(virtual=floor.virtual)
-        self.links = Links(layouts, floor.speeds, k)
-        self.tokens = layouts.rows / layouts.micro_batches * layouts.work.seq_len / layouts.cp
+    Unless it says otherwise, a time is the seconds that the forward and the backward pass of one
+    micro-batch of average size take together.
+    """
 
-    def _constant(self, name: str) -> Array | float:
-        """Returns one of the constants that compiling changes."""
-        if self._floor.virtual or not self.c.work.kernels.compile:
-            return float(getattr(self.k, name))
-        if name in ("matmul_flops_per_byte", "logit_bytes"):  # A graph break leaves these alone.
-            return COMPILED[name]
-        return np.where(self.c.is_compiled, COMPILED[name], getattr(self.k, name))
+    def __init__(self, layouts: Layouts, node: NodeSpec, constants: Constants = FITTED) -> None:
+        self.layouts, self.constants, self._node = layouts, constants, node
+        self.model, self.speeds = layouts.work.model, node.speeds
+        self.dtype_bytes = layouts.work.dtype_bytes(virtual=node.virtual)
+        self.links = Links(layouts, node.speeds, constants)
+        self.tokens = layouts.rows / layouts.num_micro_batches * layouts.work.seq_len / layouts.cp
+        self._hidden_bytes = self.tokens * self.model.hidden_size * self.dtype_bytes
+        # Both passes read a weight. Its gradient is written, read, and accumulated in fp32.
+        gradient = 0 if self.model.adapters else 2 * self.dtype_bytes + 2 * FP32_BYTES
+        self._bytes_per_weight = 2 * self.dtype_bytes + gradient
 
     def step(self) -> Time:
-        c, slowest = self.c, self._slowest_stage
-        m, zero_bubble = c.micro_batches, c.pp_schedule == "zero_bubble"
-        whole, handover = self._all_stages, self._handover
-        # The slowest stage is always at work, but for one micro-batch's way through the others.
-        # A finer schedule fills much of that, though no micro-batch can outrun its own passes.
-        filled = np.where(zero_bubble, 1 + 2 * self._in_projections, c.chunks)
-        busy = m * (slowest + handover)
-        passes = busy + np.maximum(whole - slowest - handover, 0) / filled
-        passes = np.maximum(passes, whole * (1 - FORWARD * zero_bubble) + (m - 1) * slowest / 3)
+        """Returns the time of a whole step, by part."""
+        layouts, count = self.layouts, self.layouts.num_micro_batches
+        slowest, all_stages, transfer = self._slowest_stage, self._all_stages, self._stage_transfer
+        # The slowest stage idles only while one micro-batch goes through the other stages.
+        # The interleaved and zero-bubble schedules fill much of that bubble.
+        bubble = np.maximum(all_stages - slowest - transfer, 0)
+        shrink = np.where(layouts.is_zero_bubble, 1 + 2 * self._deferrable_fraction, layouts.chunks)
+        passes = count * (slowest + transfer) + bubble / shrink
+        # No schedule is faster than the other micro-batches' forward passes plus the last one's
+        # round trip. Zero-bubble takes the weight gradients, a third of the work, off that trip.
+        round_trip = all_stages * np.where(layouts.is_zero_bubble, 1 - FORWARD_FRACTION, 1)
+        passes = np.maximum(passes, round_trip + (count - 1) * slowest / 3)
 
-        traffic = m * c.share.layers.max(0) * self._layer_traffic
+        traffic = count * layouts.stage_load.num_layers.max(0) * self._layer_traffic
+        update_bytes = layouts.work.optimizer.traffic_bytes
+        update = layouts.owned_trainable.max(0) * update_bytes / self.speeds.memory
+        is_offloaded = layouts.offload != "none"
         return Time(
-            arithmetic=m * slowest - traffic,
+            arithmetic=count * slowest - traffic,
             layer_traffic=traffic,
-            pipeline=passes - m * slowest,
-            replica_traffic=self._replica_traffic() + self._tied_embeddings(),
-            update=c.sharded_trained.max(0)
-            * ADAM_BYTES
-            / self.speeds.memory
-            * (c.offload == "none"),
-            offload=self._offload(),
+            pipeline=passes - count * slowest,
+            replica_traffic=self._replica_traffic() + self._tied_embedding_traffic(),
+            update=np.zeros(1) if is_offloaded else update,
+            offload=self._offload() if is_offloaded else np.zeros(1),
         )
 
-    def least(self) -> Array:
-        """A time that no micro-batch, recompute, later ZeRO stage or finer schedule can beat.
+    def lower_bound(self) -> Array:
+        """Returns a lower bound on the step time, over all the options of a split (see `space`).
 
-        The layouts have micro-batches of one row, which make the least bubble. All rows at once
-        make the least of everything else.
+        The layouts must have micro-batches of one row, which give the smallest bubble. Zero-bubble
+        leaves a third of that. All other costs are smallest with all rows in one micro-batch.
         """
-        c = self.c
-        at_once = Speed(replace(c, micro_batch=c.rows), self._floor, self.k)
-        busy = at_once._slowest_stage + at_once._handover
-        bubble = (self._all_stages - self._slowest_stage - self._handover) / 3
+        single = replace(self.layouts, micro_batch=self.layouts.rows)
+        at_once = StepTimeModel(single, self._node, self.constants)
+        bubble = (self._all_stages - self._slowest_stage - self._stage_transfer) / 3
+        busy = at_once._slowest_stage + at_once._stage_transfer
         return busy + bubble + at_once._replica_traffic()
 
+    def _constant(self, name: str) -> Array | float:
+        """Returns the value of a constant that depends on whether the layers are compiled."""
+        if self._node.virtual or not self.layouts.work.kernels.compile:
+            return float(getattr(self.constants, name))
+        if name in ("matmul_flops_per_byte", "logit_bytes"):  # Graph breaks do not change these.
+            return COMPILED[name]
+        return np.where(self.layouts.is_compiled, COMPILED[name], getattr(self.constants, name))
+
     @cached_property
-    def _handover(self) -> Array:
-        """Of a rank, in both passes."""
-        c = self.c
-        sends = 2 * self.links.pp.send(self._activation / c.tp_slices)
-        return (sends + self.k.handover_seconds * (c.pp > 1)) * c.chunks
+    def _stage_transfer(self) -> Array:
+        """Returns the time that a rank takes to send activations forward and gradients back."""
+        sends = 2 * self.links.pp.send(self._hidden_bytes / self.layouts.sp_degree)
+        waiting = np.where(self.layouts.pp > 1, self.constants.pipeline_wait_seconds, 0)
+        return (sends + waiting) * self.layouts.chunks
 
     @cached_property
     def _all_stages(self) -> Array:
         layers = len(self.model.layers)
-        passes = np.maximum(layers * self._layer + self._head, layers * self._issuing)
-        return passes + self.c.pp * self._handover
+        passes = np.maximum(layers * self._layer + self._head, layers * self._layer_launch)
+        return passes + self.layouts.pp * self._stage_transfer
 
     @cached_property
     def _slowest_stage(self) -> Array:
-        """The host issues work while the GPU does it, so the slower of the two counts."""
-        return np.maximum(self._gpu_work, self.c.share.layers.max(0) * self._issuing)
+        """Returns the longer of the GPU time and the CPU's launch time, since the two overlap."""
+        launch = self.layouts.stage_load.num_layers.max(0) * self._layer_launch
+        return np.maximum(self._stage_gpu_time, launch)
 
     @cached_property
-    def _gpu_work(self) -> Array:
-        share = self.c.share
-        return (share.layers * self._layer + share.has_head * self._head).max(0)
+    def _stage_gpu_time(self) -> Array:
+        load = self.layouts.stage_load
+        return (load.num_layers * self._layer + np.where(load.has_head, self._head, 0)).max(0)
 
     @cached_property
-    def _layer(self) -> Array:
-        """Both passes through an average one."""
-        return self._layer_arithmetic + self._layer_traffic
+    def _layer_launch(self) -> Array:
+        """Returns the CPU time to launch the kernels and collectives of one layer."""
+        layouts, constants = self.layouts, self.constants
+        collectives = 2 * self._collectives_per_pass * constants.collective_launch_seconds
+        spans_nodes = self.links.pp.nodes > 1
+        lockstep = np.where(spans_nodes, constants.lockstep_seconds * (layouts.tp - 1), 0)
+        recompute = np.where(layouts.recompute != "none", FORWARD_FRACTION, 0)
+        wgrad_pass = np.where(layouts.is_zero_bubble & (layouts.pp > 1), FORWARD_FRACTION, 0)
+        seconds = self._constant("launch_seconds") + collectives + lockstep
+        return seconds * (1 + recompute + wgrad_pass)
 
     @cached_property
-    def _issuing(self) -> Array:
-        c, k = self.c, self.k
-        seconds = self._constant("launch_seconds")
-        seconds = seconds + 2 * self._collectives * k.collective_launch_seconds
-        seconds = seconds + k.lockstep_seconds * (c.tp - 1) * (self.links.pp.nodes > 1)
-        third_pass = (c.pp_schedule == "zero_bubble") & (c.pp > 1)
-        return seconds * (1 + FORWARD * (c.recompute != "none") + FORWARD * third_pass)
-
-    @cached_property
-    def _collectives(self) -> Array:
-        """In one pass through a layer."""
-        c = self.c
-        return (c.tp > 1) * 2 * (1 + c.sequence_parallel) + (c.cp > 1) * 4 + (c.ep > 1) * 3
+    def _collectives_per_pass(self) -> Array:
+        """Returns the number of collectives in one forward or backward pass through a layer."""
+        layouts = self.layouts
+        tp = np.where(layouts.tp > 1, np.where(layouts.sequence_parallel, 4, 2), 0)
+        # CP exchanges Q, K, V and the output. EP exchanges token counts, tokens and results.
+        return tp + np.where(layouts.cp > 1, 4, 0) + np.where(layouts.ep > 1, 3, 0)
 
     @cached_property
     def _head(self) -> Array:
-        words = self.model.vocabulary / self.c.tp
-        weights = words * self.model.width
-        tokens = self.tokens * (self.c.work.typical_row.targets if self.model.fused_loss else 1)
-        moved = self._constant("logit_bytes") * words * tokens + self._weight_bytes * weights
-        return self._product(self._flops * weights * tokens) + moved / self.speeds.memory
-
-    @cached_property
-    def _activation(self) -> Array:
-        return self.tokens * self.model.width * self.number
-
-    @property
-    def _weight_bytes(self) -> int:
-        """Each pass reads a weight, and its gradient is written, read and added up in fp32."""
-        return 2 * self.number if self.model.adapters else 4 * self.number + 8
+        """Returns the GPU time of the output head and the loss."""
+        vocab, tokens = self.model.vocab_size / self.layouts.tp, self.tokens
+        if self.model.fused_loss:  # The fused loss computes logits for target tokens only.
+            tokens = tokens * self.layouts.work.typical_row.target_fraction
+        weights = vocab * self.model.hidden_size
+        trained = self.model.trained_in_head / self.layouts.tp
+        matmul = self._matmul((4 * weights + 2 * trained) * tokens)
+        nbytes = self._constant("logit_bytes") * vocab * tokens + self._bytes_per_weight * weights
+        return matmul + nbytes / self.speeds.memory
 
     @property
-    def _flops(self) -> int:
-        """For a weight and a token. A weight under an adapter needs no gradient."""
-        return 4 if self.model.adapters else 6
-
-    @property
-    def _in_projections(self) -> float:
-        """The share of the work whose weight gradients zero-bubble can put off."""
+    def _deferrable_fraction(self) -> float:
+        """Returns the fraction of the active weights whose gradients zero-bubble can defer."""
         model = self.model
-        dense = 0 if model.adapters else sum(model.layers) - model.in_experts
-        return dense / sum(model.active or model.layers)
+        dense = 0 if model.adapters else sum(model.layers) - model.expert_params
+        return dense / sum(model.active_params or model.layers)
 
-    def _product(self, flops: Array, flops_per_byte: float | None = None) -> Array:
-        peak = self.speeds.tensor if self.number == 2 else self.speeds.fp32
-        per_byte = flops_per_byte or self._constant("matmul_flops_per_byte")
-        moved = flops / per_byte * self.number / 2
-        return flops / (peak * self.k.matmul_share) + moved / self.speeds.memory
+    def _matmul(self, flops: Array, flops_per_byte: float | None = None) -> Array:
+        """Returns the time of matmuls with this many FLOPs, including their memory traffic."""
+        peak = self.speeds.tensor if self.dtype_bytes == HALF_BYTES else self.speeds.fp32
+        intensity = flops_per_byte or self._constant("matmul_flops_per_byte")
+        nbytes = flops / intensity * self.dtype_bytes / HALF_BYTES
+        return flops / (peak * self.constants.matmul_efficiency) + nbytes / self.speeds.memory
 
     @cached_property
-    def _layer_arithmetic(self) -> Array:
-        c, k, model = self.c, self.k, self.model
-        active = sum(model.active or model.layers) / len(model.layers)
-        products = self._product(
-            self._flops * self.tokens * (active / c.tp + c.kv_copied * model.width)
-        )
-        attention = self._attention
-        # Norms and residuals; then each column, written and read in both passes; then each
-        # block's whole input and output, which no TP degree makes smaller.
-        numbers = self._constant("width_passes") * model.width / c.tp_slices
-        numbers = numbers + 6 * model.columns / c.tp
-        numbers = numbers + ROUTING_PASSES * model.top_k * model.width / np.where(
-            c.is_compiled, 2, 1
-        )
-        if model.adapters:  # This is about the sum of all projections' inputs and outputs.
-            numbers = numbers + ADAPTER_PASSES * (1.5 * model.columns / c.tp + 8 * model.width)
-        pointwise = self.tokens * (numbers + 12 * model.width) * self.number / self.speeds.memory
-        weights = c.layer_held * self._weight_bytes / self.speeds.memory
-        return (
-            (products + attention) * (1 + k.recompute_share * (c.recompute == "full"))
-            + pointwise * (1 + FORWARD * (c.recompute != "none"))
-            + weights
-        )
+    def _layer(self) -> Array:
+        """Returns the GPU time of an average layer, including its collectives."""
+        layouts, model, recompute = self.layouts, self.model, self.layouts.recompute
+        active = sum(model.active_params or model.layers) / len(model.layers)
+        weights = active / layouts.tp + layouts.replicated_kv_size * model.hidden_size
+        matmuls = self._matmul(model.flops_per_weight * self.tokens * weights) + self._attention
+        matmuls = matmuls * np.where(recompute == "full", 1 + self.constants.recompute_overhead, 1)
+        pointwise = self._pointwise * np.where(recompute != "none", 1 + FORWARD_FRACTION, 1)
+        weight_traffic = layouts.local_layer_params * self._bytes_per_weight / self.speeds.memory
+        return matmuls + pointwise + weight_traffic + self._layer_traffic
+
+    @property
+    def _pointwise(self) -> Array:
+        """Returns the time of a layer's memory-bound operations. Terms count values per token."""
+        layouts, model, hidden_size = self.layouts, self.model, self.model.hidden_size
+        norms_and_residuals = self._constant("hidden_accesses") * hidden_size / layouts.sp_degree
+        inside_blocks = 6 * model.column_outputs / layouts.tp
+        routing = ROUTING_ACCESSES * model.top_k * hidden_size / np.where(layouts.is_compiled, 2, 1)
+        values = norms_and_residuals + inside_blocks + routing
+        if model.adapters:
+            inputs_and_outputs = 1.5 * model.column_outputs / layouts.tp + 8 * hidden_size
+            values = values + ADAPTER_ACCESSES * inputs_and_outputs
+        block_boundaries = 12 * hidden_size  # TP does not shard a block's input and output.
+        return self.tokens * (values + block_boundaries) * self.dtype_bytes / self.speeds.memory
 
     @property
     def _attention(self) -> Array:
-        """A pair costs four operations for each unit of width, and 2.5 times that going back."""
-        work, flops_per_byte = self.c.work, self.k.attention_flops_per_byte
+        work, flops_per_byte = self.layouts.work, self.constants.attention_flops_per_byte
         keys, kernel = work.seq_len / 2, work.kernels.attention_kernel(cuda=True, flash=True)
-        if kernel in ("varlen", "flex"):
-            keys = min(work.typical_row.keys + ATTENTION_BLOCK / 2, keys)
-        elif work.kernels.compile and kernel == "sdpa" and not self._floor.virtual:
+        if kernel in ("varlen", "flex"):  # These kernels skip the keys of other documents.
+            keys = min(work.typical_row.attended_keys + ATTENTION_BLOCK / 2, keys)
+        elif work.kernels.compile and kernel == "sdpa" and not self._node.virtual:
             flops_per_byte = CUDNN_FLOPS_PER_BYTE
-        pairs = self.tokens * keys * self.model.attention_width / self.c.tp
-        return self._product(14 * pairs, flops_per_byte)
+        size = self.tokens * keys * self.model.attention_size / self.layouts.tp
+        return self._matmul(ATTENTION_FLOPS * size, flops_per_byte)
 
     @cached_property
     def _layer_traffic(self) -> Array:
-        """The next operation needs each result, so nothing hides these."""
-        c, model, links = self.c, self.model, self.links
-        keys = 2 * model.head_width * np.maximum(model.kv_heads / c.tp, c.cp)
-        heads = self.tokens * self.number * (2 * model.attention_width / c.tp + keys)
-        routed = self._activation / c.tp_slices * model.top_k
-        each_pass = (
-            4 * links.tp.ring(self._activation)
-            + 4 * links.cp.all_to_all(heads / 4)
-            + 2 * links.ep.all_to_all(routed)
-            + self._collectives * (GLOO_SECONDS * self._floor.virtual)
+        """Returns the time of a layer's TP, CP and EP collectives, which no compute overlaps."""
+        layouts, model, links = self.layouts, self.model, self.links
+        kv_size = 2 * model.head_dim * np.maximum(model.kv_heads / layouts.tp, layouts.cp)
+        query_and_output_size = 2 * model.attention_size / layouts.tp
+        attention_bytes = self.tokens * self.dtype_bytes * (query_and_output_size + kv_size)
+        routed_bytes = self._hidden_bytes / layouts.sp_degree * model.top_k
+        per_pass = (
+            4 * links.tp.ring(self._hidden_bytes)  # Each block gathers once and scatters once.
+            + 4 * links.cp.all_to_all(attention_bytes / 4)  # These move Q, K, V and the output.
+            + 2 * links.ep.all_to_all(routed_bytes)  # Tokens go to their experts and back.
+            + self._collectives_per_pass * (GLOO_SECONDS if self._node.virtual else 0)
         )
-        return each_pass * (2 + (c.recompute != "none"))
+        return per_pass * np.where(layouts.recompute == "none", 2, 3)
 
-    def _replica_traffic(self) -> Array:
-        """Gathers of weights and reductions of gradients, a layer at a time."""
-        c, links = self.c, self.links
-        experts, calls = c.experts_held.max(0), c.share.layers.max(0) + 1
-        dense = c.held.max(0) - experts
+    def _replica_collectives(self) -> tuple[Array, Array, Array]:
+        """Returns the times to all-gather weights, and to reduce-scatter and all-reduce gradients.
 
-        def over_shards(size: Array | float) -> Array:
-            seconds = links.shard.ring(dense * size, calls)
-            if self.model.experts:
-                seconds = seconds + links.expert_shard.ring(experts * size, calls * (c.ep > 1))
+        Each time covers all of a rank's parameters, with one call per layer and one for the rest.
+        """
+        layouts, model, links = self.layouts, self.model, self.links
+        experts = layouts.local_expert_params.max(0)
+        dense = layouts.local_params.max(0) - experts
+        calls = layouts.stage_load.num_layers.max(0) + 1
+        expert_calls = np.where(layouts.ep > 1, calls, 0)
+
+        def ring(bytes_per_param: Array | float) -> Array:
+            seconds = links.shard.ring(dense * bytes_per_param, calls)
+            if model.experts:
+                seconds = seconds + links.expert_shard.ring(experts * bytes_per_param, expert_calls)
             return seconds
 
-        trained = self.model.trained / self.model.parameters
-        moving = np.where((c.zero == 3) | (c.offload != "none"), 1, trained)
-        gather, scatter = over_shards(self.number * moving), over_shards(4 * trained)
-        between = links.replicate.all_reduce(4 * trained * dense / c.shards, calls)
-        if self.model.experts:
-            amount = 4 * trained * experts / c.expert_shards
-            between = between + links.expert_replicate.all_reduce(amount, calls * (c.ep > 1))
+        trainable = model.trainable_params / model.parameters
+        # Frozen weights are gathered only under ZeRO-3 or offload.
+        gathered = np.where((layouts.zero == 3) | (layouts.offload != "none"), 1, trainable)
+        grad_bytes = FP32_BYTES * trainable
+        all_reduce = links.replicate.all_reduce(grad_bytes * dense / layouts.num_shards, calls)
+        if model.experts:
+            nbytes = grad_bytes * experts / layouts.num_expert_shards
+            all_reduce = all_reduce + links.expert_replicate.all_reduce(nbytes, expert_calls)
+        return ring(self.dtype_bytes * gathered), ring(grad_bytes), all_reduce
 
-        def showing(seconds: Array, behind: Array) -> Array:
-            return seconds - np.minimum(seconds * self.k.overlap, behind)
+    def _replica_traffic(self) -> Array:
+        """Returns the seconds per step of DP and ZeRO collectives that compute does not hide."""
+        layouts, params = self.layouts, self.layouts.local_params.max(0)
+        gather, scatter, all_reduce = self._replica_collectives()
+        forward = self._stage_gpu_time * FORWARD_FRACTION
+        backward = self._stage_gpu_time * (1 - FORWARD_FRACTION)
 
-        forward, backward = self._gpu_work * FORWARD, self._gpu_work * (1 - FORWARD)
-        again = gather * (c.zero == 3)
-        each_backward = again + scatter * (c.zero >= 2) + between * (c.offload != "none")
-        earlier = showing(again, forward) + showing(each_backward, backward)
-        # The embedding's gradient comes last, when no arithmetic is left to hide it.
-        late = c.outside_held[0] / c.held.max(0)
-        last = showing(again + (scatter + between) * (1 - late), backward)
-        # The first gather waits for the update, and the step for the gather.
-        ends = gather + last + (scatter + between) * late
-        copies = 4 * self.number * c.held.max(0) / self.speeds.memory * (c.zero == 3)
-        # While the GPU waits for the host, traffic is free.
-        spare = self._slowest_stage - self._gpu_work
-        others = (c.micro_batches - 1) * np.maximum(earlier + copies - spare, 0)
-        return others + np.maximum(ends + copies - spare, 0)
+        def exposed(traffic: Array, compute: Array) -> Array:
+            return traffic - np.minimum(traffic * self.constants.overlap, compute)
 
-    def _tied_embeddings(self) -> Array:
-        c, model = self.c, self.model
-        is_summed = model.tied and not model.adapters
-        return self.links.pp.send(4 * is_summed * model.width * model.vocabulary / c.tp / c.shards)
+        # In each micro-batch, ZeRO-3 gathers, ZeRO-2 and 3 reduce-scatter, and offload all-reduces.
+        regather = np.where(layouts.zero == 3, gather, 0)
+        in_backward = regather + np.where(layouts.zero >= 2, scatter, 0)
+        if layouts.offload != "none":
+            in_backward = in_backward + all_reduce
+        per_micro_batch = exposed(regather, forward) + exposed(in_backward, backward)
+        # No compute hides the step's first gather, or its last reduction, which is the embedding's.
+        reduction, embedding = scatter + all_reduce, layouts.local_embedding_params[0] / params
+        last_backward = exposed(regather + reduction * (1 - embedding), backward)
+        per_step = gather + last_backward + reduction * embedding
+        # In both passes, ZeRO-3 reads and writes each weight to copy it out of the gather's buffer.
+        copies = np.where(layouts.zero == 3, 4 * self.dtype_bytes * params / self.speeds.memory, 0)
+        # Communication costs nothing while the GPU waits for the CPU to launch kernels.
+        idle = self._slowest_stage - self._stage_gpu_time
+        repeated = (layouts.num_micro_batches - 1) * np.maximum(per_micro_batch + copies - idle, 0)
+        return repeated + np.maximum(per_step + copies - idle, 0)
+
+    def _tied_embedding_traffic(self) -> Array:
+        """Returns the seconds per step to sum a tied weight's gradient over the two end stages."""
+        layouts, model = self.layouts, self.model
+        params = model.trained_in_head if model.tied else 0
+        return self.links.pp.send(FP32_BYTES * params / layouts.tp / layouts.num_shards)
 
     def _offload(self) -> Array:
-        c, k = self.c, self.k
-        if c.offload == "none":
-            return np.zeros(1)
-        gathers = np.where(c.zero == 3, 2 * c.micro_batches, 1)
-        reductions = np.where(c.zero >= 2, c.micro_batches, 1)
-        pcie = self.speeds.pcie * k.pcie_sharing * k.link_share
-        seconds = 4 * (gathers + reductions) / pcie
-        seconds = seconds + (12 * reductions + ADAM_BYTES) / k.host_bytes_per_second
-        if c.offload == "disk":
-            moved = 4 * gathers + 8 * reductions + ADAM_BYTES
-            seconds = seconds + moved * np.minimum(c.unit, c.gpus) / k.disk_bytes_per_second
-        fixed = self.number * gathers / (pcie if c.offload == "cpu" else k.disk_bytes_per_second)
-        return (c.sharded_trained * seconds + (c.sharded - c.sharded_trained) * fixed).max(0)
+        """Returns the seconds per step to move offloaded state and to update it on the CPU."""
+        layouts, constants = self.layouts, self.constants
+        gathers = np.where(layouts.zero == 3, 2 * layouts.num_micro_batches, 1)
+        reductions = np.where(layouts.zero >= 2, layouts.num_micro_batches, 1)
+        pcie = self.speeds.pcie * constants.pcie_sharing * constants.link_efficiency
+        update_bytes = layouts.work.optimizer.traffic_bytes
+        # To accumulate a gradient, the host reads two fp32 values and writes one.
+        host_bytes = 3 * FP32_BYTES * reductions + update_bytes
+        per_trainable = FP32_BYTES * (gathers + reductions) / pcie
+        per_trainable = per_trainable + host_bytes / constants.host_bytes_per_second
+        per_frozen = self.dtype_bytes * gathers / pcie
+        if layouts.offload == "disk":
+            disk = constants.disk_bytes_per_second
+            disk_bytes = FP32_BYTES * (gathers + 2 * reductions) + update_bytes
+            per_trainable = per_trainable + disk_bytes * layouts.gpus_per_host / disk
+            per_frozen = self.dtype_bytes * gathers / disk
+        return (layouts.owned_trainable * per_trainable + layouts.owned_frozen * per_frozen).max(0)

@@ -1,4 +1,4 @@
-"""Sharing the layers out between stages, by cost."""
+"""This module divides the model's layers between pipeline stages, so that their costs are even."""
 
 from bisect import bisect_left
 from functools import lru_cache
@@ -10,59 +10,66 @@ import numpy as np
 from orchestrator.planner.shape import ModelShape
 
 
-class Share(NamedTuple):
-    """What one pipeline rank has of the model. Each is a number, or an array of them."""
+class StageLoad(NamedTuple):
+    """This is one pipeline rank's part of the model. Each field is a number or an array."""
 
     rank: Any
-    layers: Any
-    in_layers: Any
-    """Parameters, as are the next two."""
-    in_experts: Any
-    outside: Any
+    num_layers: Any
+    layer_params: Any
+    """The parameters of the rank's layers, which include `expert_params`."""
+    expert_params: Any
+    embedding_params: Any
+    """The parameters of the embedding and the output head that are on this rank."""
     has_head: Any
 
 
 @lru_cache(maxsize=4096)
-def shares(model: ModelShape, pp: int, chunks: int) -> tuple[Share, Share, Share]:
-    """Of the first rank, the heaviest between the ends, and the last. Only they can be a limit."""
+def stage_loads(model: ModelShape, pp: int, chunks: int) -> tuple[StageLoad, StageLoad, StageLoad]:
+    """Returns the loads of the first pipeline rank, the heaviest middle rank and the last rank.
+
+    No other rank can be the slowest or use the most memory. Each rank runs `chunks` stages.
+    """
     stages = balance(model, min(pp * chunks, len(model.layers)))
     bounds = list(pairwise([0, *accumulate(stages)]))
-    head = model.width * model.vocabulary
-    embedding = model.outside if model.tied or pp == 1 else model.outside - head
+    head = model.hidden_size * model.vocab_size
+    non_layer = model.parameters - sum(model.layers)
+    embedding = non_layer if model.tied or pp == 1 else non_layer - head
+    expert_fraction = model.expert_params / sum(model.layers)
 
-    def share(rank: int) -> Share:
-        own = [size for start, stop in bounds[rank::pp] for size in model.layers[start:stop]]
-        outside = embedding if rank == 0 else head if rank == pp - 1 else 0
-        return Share(rank, len(own), sum(own), sum(own) * in_experts, outside, rank == pp - 1)
+    def load(rank: int) -> StageLoad:
+        sizes = [size for start, stop in bounds[rank::pp] for size in model.layers[start:stop]]
+        params, is_last = sum(sizes), rank == pp - 1
+        outside = embedding if rank == 0 else head if is_last else 0
+        return StageLoad(rank, len(sizes), params, params * expert_fraction, outside, is_last)
 
-    in_experts = model.in_experts / sum(model.layers)
-    first, last = share(0), share(pp - 1)
-    middle = max(map(share, range(1, pp - 1)), key=lambda one: one.in_layers, default=first)
+    first, last = load(0), load(pp - 1)
+    middle = max(map(load, range(1, pp - 1)), key=lambda one: one.layer_params, default=first)
     return first, middle, last
 
 
 def balance(model: ModelShape, stages: int) -> tuple[int, ...]:
-    """The layers of each stage, at least one, such that the dearest stage is as cheap as can be.
+    """Returns each stage's number of layers (at least one), minimising the highest stage cost.
 
-    A layer costs the parameters that a token goes through, and so does the head. The embedding is
-    a lookup, but has as large a gradient to fill, reduce and apply: it counts a tenth as much.
+    A layer or the head costs the number of parameters that a token uses. The embedding is only a
+    lookup, but its gradient is as large as the head's, so it counts as a tenth of the head.
     """
-    costs = list(model.active or model.layers)
-    head = model.width * model.vocabulary
+    costs = list(model.active_params or model.layers)
+    head = model.hidden_size * model.vocab_size
     costs[0] += head // 10
     costs[-1] += head
-    total = [0, *accumulate(costs)]
+    cumulative = [0, *accumulate(costs)]
 
-    def starts(limit: int) -> list[int]:
-        """From the end, each stage takes all that it can. The first gets what is left."""
-        found = [len(costs)]
-        for earlier in reversed(range(stages)):
-            furthest = bisect_left(total, total[found[0]] - limit)
-            found.insert(0, min(max(furthest, earlier), found[0] - 1))
-        return found
+    def boundaries(limit: int) -> list[int]:
+        """Fills stages backwards, each up to cost `limit`. The first boundary is 0 if all fit."""
+        starts = [len(costs)]
+        for earlier_stages in reversed(range(stages)):
+            start = bisect_left(cumulative, cumulative[starts[0]] - limit)
+            starts.insert(0, min(max(start, earlier_stages), starts[0] - 1))
+        return starts
 
-    even = total[-1] // stages
-    sums = np.unique(np.subtract.outer(total, total))  # of every run of layers
-    limits = sums[(sums >= max(even, *costs)) & (sums <= even + max(costs))].tolist()
-    limit = limits[bisect_left(limits, True, key=lambda n: starts(n)[0] == 0)]
-    return tuple(stop - start for start, stop in pairwise(starts(limit)))
+    # The best limit is the cost of some range of layers, and is within one layer of the mean.
+    mean = cumulative[-1] // stages
+    sums = np.unique(np.subtract.outer(cumulative, cumulative))
+    limits = sums[(sums >= max(mean, *costs)) & (sums <= mean + max(costs))].tolist()
+    best = limits[bisect_left(limits, True, key=lambda limit: boundaries(limit)[0] == 0)]
+    return tuple(stop - start for start, stop in pairwise(boundaries(best)))

@@ -1,1 +1,1 @@
-"""What a run leaves and shows: the run folder and the progress display."""
+"""This package records and shows a run: its folder, progress display, report and trackers."""

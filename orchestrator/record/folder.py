@@ -1,10 +1,6 @@
-"""The run folder: its lock, its config, its logs and its plan."""
+"""This module manages the run folder: its lock, config, metadata, logs and plan."""
 
-import errno
-import fcntl
 import json
-import math
-import os
 import shutil
 import tempfile
 import threading
@@ -13,231 +9,266 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.job import lasting_folder
-from orchestrator.config.places import is_url, place, reaching, scratch
-from orchestrator.config.resume import RUN_MARKER, SAVED_CONFIG
+from orchestrator.common.lock import FolderLock
+from orchestrator.common.scratch import scratch_folder
+from orchestrator.common.storage import as_path, check_bucket, is_url, scratch_dir, storage_errors
+from orchestrator.config import saved
+from orchestrator.config.ray_job import persistent_folder
+from orchestrator.config.saved import RUN_MARKER, SAVED_CONFIG
 from orchestrator.config.schema import Config
-from orchestrator.config.values import Values, changed, from_yaml, to_yaml
-from orchestrator.record.mirror import RECORDS, Mirror
+from orchestrator.config.values import Values, with_overrides
+from orchestrator.record.claim import Claims
+from orchestrator.record.location import check_new_run_dir, check_nothing_is_overwritten
+from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, Line, append_line, read_lines
+from orchestrator.record.publish import publish, write_atomically
+from orchestrator.record.remote import RECORDS, RemoteRunDir
+from orchestrator.record.result import RunFailed
 from strategies import UserError
 
-VERSION = 1
-LOCK, REPORT, INPUTS = ".lock", "report.html", "inputs"
-OUR_NAMES = (*RECORDS[:-1], "checkpoints", "model", "adapter")
+REPORT, INPUTS = "report.html", "inputs"
+EXPORT_RECORD = "export.json"  # This file in model/ and adapter/ says which step they hold.
 FROM_WORKERS = ("logs", "profiles")
-SENT_TOO = (INPUTS, "tensorboard", "model", "adapter", *FROM_WORKERS)
+UPLOADED_FOLDERS = (INPUTS, "tensorboard", "model", "adapter", *FROM_WORKERS)
+_OPENED: ContextVar[list[Path]] = ContextVar("opened")
 
 
 class RunFolder:
-    """Only the driver writes here, apart from the ranks' drafts of checkpoints."""
+    """This is a run's folder. The ranks write checkpoint shards, and the driver writes the rest."""
 
-    def __init__(self, path: Path, mirror: Mirror | None = None) -> None:
-        self.path, self.mirror = path, mirror
-        self.home: Path = mirror.home if mirror else path
-        """Where the user looks. For a run in an object store, `path` is a local copy."""
-        self.stand_ins: Values = {}
-        """The paths that the user gave, by key, where the run's own copies stand in."""
+    def __init__(self, path: Path, remote: RemoteRunDir | None = None) -> None:
+        self.path, self.remote = path, remote
+        self.uri: Path = remote.uri if remote else path
+        """The location that the user named. If it is in an object store, `path` is a local copy."""
+        self.path_overrides: Values = {}
+        """Maps config keys to the user's original paths, for inputs that the run has copied."""
         self.saved_config: Config | None = None
-        self.facts: dict[str, Any] = {"version": VERSION, "id": uuid.uuid4().hex[:12]}
-        """What run.json holds."""
+        self.metadata: dict[str, Any] = {"version": saved.VERSION, "id": uuid.uuid4().hex[:12]}
+        """The content of run.json."""
+        self.unless_begun = ExitStack()
+        """Its callbacks remove what this command has made, if it ends before the run begins."""
+        self._claims = Claims()
+        self._was_restored = False
         self._unwritten: deque[Callable[[], None]] = deque()
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         if (path / RUN_MARKER).exists():
-            self.facts = json.loads((path / RUN_MARKER).read_bytes())
-            if (version := self.facts["version"]) != VERSION:
-                raise UserError(
-                    f"{self.home} has format {version}. Upgrade orchestrator to open it."
-                )
-            self.saved_config = from_yaml(path / SAVED_CONFIG)
-        elif taken := [name for name in OUR_NAMES if _holds_something(self.home / name)]:
-            raise UserError(
-                f"{self.home} is not a run, and its {taken[0]} would be overwritten. "
-                "Choose another run.dir."
-            )
+            with storage_errors(self.uri):
+                self.metadata = saved.read_metadata(self.uri)
+                self.saved_config = saved.read_saved_config(self.uri)
+        else:
+            check_nothing_is_overwritten(self.uri)
 
     @classmethod
     @contextmanager
-    def open(cls, wanted: str | None) -> Iterator["RunFolder"]:
-        """Holds the folder's lock, which the kernel frees however the driver ends.
-
-        A folder that is made here is removed again if no run begins in it.
-        """
-        url = wanted if wanted and is_url(wanted) else None
-        path = (
-            scratch(url) if url else (lasting_folder() / (wanted or f"runs/{new_name()}")).resolve()
-        )
-        new = [folder for folder in (path, *path.parents) if not folder.exists()]
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            lock = (path / LOCK).open("a")
-        except OSError as error:
-            raise UserError(f"Cannot write to {path}: {error.strerror}. Set run.dir.") from None
-        folder: RunFolder | None = None
-        with lock, ExitStack() as stack:
+    def open(cls, run_dir: str | None) -> Iterator["RunFolder"]:
+        """Opens the folder and holds its lock. A new folder that stays empty is removed again."""
+        url = run_dir if run_dir and is_url(run_dir) else None
+        if url:
+            path = scratch_dir(url)
+        else:
+            path = (persistent_folder() / (run_dir or f"runs/{new_name()}")).resolve()
+        _OPENED.get([]).append(as_path(url) if url else path)
+        with _file_errors(), ExitStack() as stack:
+            with storage_errors(url):
+                check_bucket(url or "")
+            if not cls.is_run(url or str(path)):
+                check_new_run_dir(url or str(path))
+            remote, claims = RemoteRunDir(url, path) if url else None, Claims()
+            stack.enter_context(claims.holding(path, "run.dir", shown_as=url))
+            if remote:
+                stack.enter_context(claims.holding(remote.uri, "run.dir"))
+                remote.fetch_records()
+                for name in UPLOADED_FOLDERS:  # This private copy may be left from an earlier run.
+                    shutil.rmtree(path / name, ignore_errors=True)
+            (folder := cls(path, remote))._claims = claims
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"The run in {url or path} is still going, under another driver. "
-                    "Stop that one first, or choose another run.dir."
-                ) from None
-            try:
-                if mirror := Mirror(url, path) if url else None:
-                    mirror.fetch_records()
-                    stack.enter_context(mirror.leased())
-                    for name in SENT_TOO:  # what is here may be of an earlier run at that URL
-                        shutil.rmtree(path / name, ignore_errors=True)
-                yield (folder := cls(path, mirror))
+                yield folder
             finally:
-                # A missing run.json does not show that no run began: the user may have moved it.
-                has_begun = (folder and folder.saved_config) or (path / RUN_MARKER).exists()
-                if new and not has_begun:
-                    shutil.rmtree(path, ignore_errors=True)
-                    with suppress(OSError):
-                        for parent in new[1:]:
-                            parent.rmdir()
+                if not folder.saved_config:
+                    folder.unless_begun.close()
+
+    @contextmanager
+    def holding(self, checkpoint_dir: str | None) -> Iterator[None]:
+        """Locks the folder for checkpoints too, because another run may have been given it."""
+        if self.remote and not checkpoint_dir:
+            yield
+            return
+        path = as_path(checkpoint_dir) if checkpoint_dir else self.path / "checkpoints"
+        with self._claims.holding(path, "checkpoint.dir"):
+            try:
+                yield
+            finally:
+                if not self.saved_config:  # This comes first, so that the folder can be removed.
+                    self.unless_begun.close()
 
     @staticmethod
-    def is_one(path: str | None) -> bool:
-        with reaching(path):
-            return bool(path and (place(path) / RUN_MARKER).is_file())
+    def is_run(path: str | None) -> bool:
+        with storage_errors(path):
+            return bool(path and (as_path(path) / RUN_MARKER).is_file())
 
     @classmethod
     @contextmanager
     def existing(cls, path: str | None) -> Iterator["RunFolder"]:
-        """Without its lock."""
+        """Opens an existing run without taking its lock."""
         if not path:
             raise UserError("Name the run with run.dir=FOLDER.")
-        if not cls.is_one(path):
-            raise UserError(f"{path} is not a run: it has no {RUN_MARKER}. Check run.dir.")
-        if not is_url(path):
-            yield cls(Path(path))
-            return
-        with tempfile.TemporaryDirectory() as local, reaching(path):
-            (mirror := Mirror(path, Path(local))).fetch_records()
-            yield cls(Path(local), mirror)
+        with _file_errors():
+            if not cls.is_run(path):
+                check_new_run_dir(path)  # This names the run, if the path is inside one.
+                raise UserError(f"{path} is not a run: it has no {RUN_MARKER}. Check run.dir.")
+            if not is_url(path):
+                yield cls(Path(path))
+                return
+            with tempfile.TemporaryDirectory() as local, storage_errors(path):
+                (remote := RemoteRunDir(path, Path(local))).fetch_records()
+                yield cls(Path(local), remote)
 
-    def send(self, *names: str) -> None:
-        """To the object store, if the run lives in one. With no names, all that a run writes."""
-        if self.mirror:
-            self.mirror.send(*names or (INPUTS, *RECORDS, "tensorboard", REPORT, *FROM_WORKERS))
+    def upload(self, *names: str) -> None:
+        """Uploads these files and folders (by default, records and logs) if the run is remote."""
+        if self.remote:
+            self.reclaim()
+            self.remote.upload(*names or (INPUTS, *RECORDS, "tensorboard", REPORT, *FROM_WORKERS))
 
     @property
-    def begun(self) -> dict[str, Any] | None:
-        """The facts, if the folder is a run already."""
-        return self.facts if self.saved_config else None
+    def saved_metadata(self) -> dict[str, Any] | None:
+        """Returns the content of run.json if the folder is already a run, and otherwise None."""
+        return self.metadata if self.saved_config else None
 
     @property
     def run_id(self) -> str:
-        return str(self.facts["id"])
+        return str(self.metadata["id"])
 
-    def hold_to(self, tokens: str) -> None:
-        """Refuses to go on with other tokens than those that the run began with."""
-        if self.facts.setdefault("tokens", tokens) != tokens:
+    def check_fingerprint(self, tokens: str) -> None:
+        """Raises an error if `tokens`, the data's fingerprint, differs from the saved one."""
+        if self.metadata.setdefault("tokens", tokens) != tokens:
             raise UserError(
-                f"The data or the tokenizer has changed since the run in {self.home} began "
-                f"(its tokens were {self.facts['tokens']}, and now are {tokens}). "
+                f"The data or the tokenizer has changed since the run in {self.uri} began "
+                f"(the fingerprint was {self.metadata['tokens']}, and is now {tokens}). "
                 "Put the earlier files back, or start a new run in another run.dir."
             )
 
     def begin(self, config: Config) -> None:
-        """From here on the folder is a run, which can be resumed."""
-        config = changed(config, self.stand_ins)
-        self._write_identity(config)
+        """Saves the config and run.json, which makes the folder a run that can be resumed."""
+        config = with_overrides(config, self.path_overrides)
+        self.replace(SAVED_CONFIG, saved.config_text(config))
+        self.replace(RUN_MARKER, saved.metadata_text(self.metadata))
         self.saved_config = config
 
-    def restore_if_missing(self) -> bool:
-        """Makes the folder a run again if it was moved or removed, and returns whether it was."""
-        if not self.saved_config or (self.path / RUN_MARKER).exists():
-            return False
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._write_identity(self.saved_config)
-        return True
+    def reclaim(self) -> None:
+        """Makes the driver's folder again if it was moved or removed. See `Claims.renew`."""
+        with self._writing:
+            self._claims.renew(self.run_id)
+            if self._claims and self.saved_config:
+                for name, text in (
+                    (SAVED_CONFIG, partial(saved.config_text, self.saved_config)),
+                    (RUN_MARKER, partial(saved.metadata_text, self.metadata)),
+                ):
+                    if not (self.path / name).exists():
+                        write_atomically(self.path / name, text())
+                        self._was_restored = True
 
-    def _write_identity(self, config: Config) -> None:
-        self.replace(SAVED_CONFIG, to_yaml(config))
-        self.replace(RUN_MARKER, json.dumps(self.facts, indent=2))
+    def restore_if_missing(self) -> bool:
+        """Calls `reclaim`, and returns whether the folder was made again since the last call."""
+        self.reclaim()
+        was_restored, self._was_restored = self._was_restored, False
+        return was_restored
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         self._write(partial(self.replace, "plan.json", json.dumps(plan, indent=2)))
 
     def event(self, step: int, kind: str, **fields: Any) -> None:
-        line = {"time": time.time(), "step": step, "kind": kind, **fields}
-        self._write(partial(self._append, "events.jsonl", line))
+        self._append(EVENTS, {"time": time.time(), "step": step, "kind": kind, **fields})
 
     def metrics(self, line: dict[str, Any]) -> None:
-        """JSON has no NaN, so a number that is not finite is written as null."""
-        plain = {key: value if math.isfinite(value) else None for key, value in line.items()}
-        self._write(partial(self._append, "metrics.jsonl", plain))
+        self._append(METRICS, line)
+
+    def samples(self, step: int, samples: list[Line]) -> None:
+        self._append(SAMPLES, {"step": step, "samples": samples})
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        """Appends a line to a log. JSON has no NaN, so a non-finite number is written as null."""
+        plain = json.loads(json.dumps(line), parse_constant=lambda _: None)
+        self._write(partial(append_line, self.path / name, plain))
 
     def _write(self, record: Callable[[], None]) -> None:
-        """What a full disk refuses waits in memory, in order."""
+        """Runs a write. While the disk is full, writes wait in memory and keep their order."""
         self._unwritten.append(record)
-        with suppress(OSError):
+        with suppress(OSError, RunFailed):  # The next checkpoint reports the error.
             self.flush()
 
     def flush(self) -> None:
         with self._writing:
+            self.reclaim()
             while self._unwritten:
                 self._unwritten[0]()
                 self._unwritten.popleft()
 
     def loss_at(self, step: int) -> float | None:
-        lines = self.lines("metrics.jsonl", f'{{"step": {step},')
-        return lines[-1]["loss"] if lines else None
+        lines = self.lines(METRICS, f'{{"step": {step},')
+        loss = lines[-1].get("loss") if lines else None
+        return loss if isinstance(loss, int | float) else None
 
     def last_checkpoint(self) -> str | None:
-        """Where the run last saved, whether or not that is still there."""
-        lines = self.lines("events.jsonl", '"kind": "checkpoint"')
-        return lines[-1]["path"] if lines else None
+        """Returns the path of the last checkpoint in the event log, even if it no longer exists."""
+        lines = self.lines(EVENTS, '"kind": "checkpoint"')
+        return str(lines[-1].get("path", "a checkpoint")) if lines else None
 
-    def lines(self, name: str, marker: str = "") -> list[dict[str, Any]]:
-        found = []
-        with suppress(FileNotFoundError), (self.path / name).open() as file:
-            for line in (line for line in file if marker in line):
-                with suppress(ValueError):  # a full disk may have cut it short
-                    found.append(json.loads(line))
-        return found
+    def lines(self, name: str, containing: str = "") -> list[Line]:
+        """Returns the intact lines of a log that contain the given text."""
+        return read_lines(self.path / name, containing)
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
-        """An empty folder, whose files go to `name` if the block finishes. Other files stay."""
-        draft, folder = self.path / ".draft", self.path / name
-        with (self.path / f"{LOCK}-results").open("a") as lock, ExitStack() as stack:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # `export` may run beside the driver
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            stack.callback(shutil.rmtree, draft, ignore_errors=True)
-            yield draft
+        """Yields an empty folder, and moves its files into the folder `name` if no error occurs."""
+        self.reclaim()
+        folder = self.path / name
+        # The folder may be a link to another disk, which a rename cannot reach.
+        with scratch_folder(folder if folder.is_symlink() else self.path, "draft") as staging_dir:
+            yield staging_dir
             if not folder.exists():
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                draft.rename(folder)
-            for file in [file for file in draft.rglob("*") if file.is_file()]:
-                (target := folder / file.relative_to(draft)).parent.mkdir(exist_ok=True)
-                file.replace(target)
+                self.unless_begun.callback(_remove_with_parent, folder, self.path)
+            with FolderLock(self.path, "-results", wait=True):  # `export` may run at the same time.
+                publish(staging_dir, folder)
 
     def replace(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}.{os.getpid()}.draft"
-        draft.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
-        draft.replace(self.path / name)
+        """Writes a text file atomically."""
+        with self._writing:
+            self.reclaim()
+            write_atomically(self.path / name, text)
 
-    def _append(self, name: str, line: dict[str, Any]) -> None:
-        with (self.path / name).open("ab+", buffering=0) as file:
-            size = file.tell()
-            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            text = (b"\n" if torn else b"") + json.dumps(line).encode() + b"\n"
-            if file.write(text) < len(text):
-                file.truncate(size)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+@contextmanager
+def opened_runs() -> Iterator[list[Path]]:
+    """Yields a list that gets each folder that the block opens. A failed run returns no folder."""
+    token = _OPENED.set([])
+    try:
+        yield _OPENED.get()
+    finally:
+        _OPENED.reset(token)
 
 
 def new_name() -> str:
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
-def _holds_something(path: Path) -> bool:
-    return any(path.glob("[!.]*")) if path.is_dir() else path.exists()
+def _remove_with_parent(folder: Path, run_dir: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.parent != run_dir:
+        with suppress(OSError):
+            folder.parent.rmdir()
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    """Turns an error about a named file, such as a missing permission, into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        if not error.filename:
+            raise
+        problem = f"Cannot use {error.filename}: {error.strerror}"
+        raise UserError(f"{problem}. Check that file, its permissions and its disk.") from None

@@ -1,90 +1,113 @@
-"""report.html: one file, with no script and nothing from outside."""
+"""This module writes a run's report.html, a single file that loads nothing from elsewhere."""
 
-import time
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-import jinja2
+import numpy as np
 
-from orchestrator.config.words import counted, duration, in_bytes, numbered
-from orchestrator.record import charts
-from orchestrator.record.charts import Chart
+from orchestrator.common.secrets import hide_secrets
+from orchestrator.config.values import KEYS, map_texts
+from orchestrator.record.charts import Chart, Series
+from orchestrator.record.display import short_names
 from orchestrator.record.folder import REPORT, RunFolder
-from orchestrator.record.story import Line, Story
+from orchestrator.record.held_out import HeldOut
+from orchestrator.record.logs import METRICS, Line
+from orchestrator.record.metrics_table import read_metrics
+from orchestrator.record.pages import render, shown_values
+from orchestrator.record.samples import read_samples
+from orchestrator.record.timeline import Timeline
 from strategies import Layout
 
-MOST_RANKS, MOST_PLANS, MOST_EVENTS, MOST_MARKS = 8192, 100, 200, 300
-"""In all maps together; in the tables; on a chart. The latest are shown."""
+MAX_RANKS, MAX_PLANS, MAX_EVENTS, MAX_MARKS = 8192, 100, 200, 300
+"""These limit the ranks in node maps, the table rows and the chart marks. The latest are kept."""
+MAX_SAMPLES, MAX_SOURCES, MAX_CHARTED_SOURCES = 100, 100, 8
+REFRESH_SECONDS = 10
+STALE_SECONDS, STALE_REFRESHES = 120, 4
+"""A page that is older than both of these says that its driver may have died."""
 
 
-def write_report(folder: RunFolder) -> None:
+def write_report(
+    folder: RunFolder, *, has_driver: bool = True, refresh_seconds: float = REFRESH_SECONDS
+) -> None:
+    """`refresh_seconds` is the time after which a live driver will write the report again."""
     config = folder.saved_config
     assert config
-    story = Story(folder.lines("metrics.jsonl"), folder.lines("events.jsonl"))
+    timeline = Timeline.of(folder, has_driver=has_driver)
+    held_out, curve = HeldOut.of(folder, timeline), timeline.curve
     series = {
-        name: [(line["step"], line[name]) for line in story.curve if name in line]
-        for name in ("loss", "eval_loss", "tokens_per_second")
+        name: Series.of(curve["step"], curve[name])
+        for name in ("loss", "lr", "grad_norm", "tokens_per_second")
     }
-    last = story.curve[-1] if story.curve else {}
-    page = _template().render(
-        name=folder.home.name,
+    series["mfu"] = Series.of(curve["step"], 100 * curve["mfu"])
+    series["eval_loss"] = Series.of_losses(held_out.losses)
+    names = short_names(list(held_out.by_source)[:MAX_SOURCES])
+    charted = list(names)[:MAX_CHARTED_SOURCES]
+    values, uri = shown_values(config), folder.uri.absolute()
+    page = render(
+        "report.html.jinja",
+        name=f"{uri.parent.name}/{uri.name}" if uri.name.isdigit() else uri.name,  # As in a sweep.
         config=config,
-        story=story,
-        last=last,
-        steps=story.chapters[-1].plan.get("steps") if story.chapters else None,
+        values=values,
+        changed={k: v for k, v in values.items() if v != map_texts(str, KEYS[k].default)},
+        timeline=timeline,
+        last=curve[-1] if len(curve) else None,
         series=series,
-        loss=Chart.over(series["loss"] + series["eval_loss"], last.get("step", 1), from_zero=False),
-        speed=Chart.over(series["tokens_per_second"], last.get("step", 1), from_zero=True),
-        marks=_marks(story)[-MOST_MARKS:],
-        chapters=story.chapters[-MOST_PLANS:],
-        maps=_maps(story),
-        events=[event for event in story.events if "detail" in event][-MOST_EVENTS:],
-        failures=sum(event["kind"] == "failure" for event in story.events),
-        now=time.time(),
+        axes_over=lambda series, **options: Chart.over(series, timeline.step, **options),
+        held_out=held_out,
+        source_names=names,
+        source_series={path: Series.of_losses(held_out.by_source[path]) for path in charted},
+        answers=_answers(folder, held_out.exported_step),
+        marks=_marks(timeline)[-MAX_MARKS:],
+        segments=timeline.segments[-MAX_PLANS:],
+        maps=_maps(timeline),
+        events=[event for event in timeline.events if event.get("detail")][-MAX_EVENTS:],
+        failures=sum(event["kind"] == "failure" for event in timeline.events),
+        reload_seconds=REFRESH_SECONDS,
+        stale_seconds=max(STALE_SECONDS, STALE_REFRESHES * refresh_seconds),
     )
     folder.replace(REPORT, page)
 
 
-def _marks(story: Story) -> list[tuple[str, int, str]]:
-    """The kind, the step and the words."""
-    marks = [("failure", e["step"], e["detail"]) for e in story.events if e["kind"] == "failure"]
+def missing_metrics(folder: RunFolder, saved_step: int) -> str | None:
+    """Returns a warning if metrics.jsonl lacks some of the steps up to `saved_step`."""
+    steps = np.unique(read_metrics(folder.path / METRICS)["step"])
+    if lost := saved_step - int(((steps >= 1) & (steps <= saved_step)).sum()):
+        return (
+            f"{METRICS} has no intact line for {lost:,} of the first {saved_step:,} steps, so the "
+            "report leaves them out. Training does not depend on that file."
+        )
+    return None
+
+
+def _answers(folder: RunFolder, exported_step: int | None) -> dict[str, Any]:
+    """Pairs the answers of the exported step, or else of the latest, with those of step 0."""
+    if not (by_step := read_samples(folder)):
+        return {}
+    step = exported_step if exported_step in by_step else max(by_step)
+    before = {sample["prompt"]: sample["answer"] for sample in by_step.get(0, [])}
+    samples = [sample | {"before": before.get(sample["prompt"])} for sample in by_step[step]]
+    return {"step": step, "count": len(samples), "samples": samples[:MAX_SAMPLES]}
+
+
+def _marks(timeline: Timeline) -> list[tuple[str, int, str]]:
+    """Returns the kind, the step and the label of each mark on the charts."""
+    failures = (event for event in timeline.events if event["kind"] == "failure")
+    marks = [("failure", event["step"], hide_secrets(event["detail"] or "")) for event in failures]
     marks += [
-        (chapter.cause, chapter.plan["step"], str(Layout.from_dict(chapter.plan["layout"])))
-        for chapter in story.chapters[1:]
-        if chapter.cause != "failure"
+        (segment.cause, segment.plan["step"], str(Layout.from_dict(segment.plan["layout"])))
+        for segment in timeline.segments[1:]
+        if segment.cause != "failure"
     ]
     return sorted(marks, key=lambda mark: mark[1])
 
 
-def _maps(story: Story) -> dict[int, dict[tuple[str, str], list[Line]]]:
-    """By plan: the workers on each node."""
+def _maps(timeline: Timeline) -> dict[int, dict[tuple[str, str], list[Line]]]:
+    """Returns the workers on each node, keyed by the plan's number and then by (node, host)."""
     maps: dict[int, dict[tuple[str, str], list[Line]]] = {}
     ranks = 0
-    for chapter in reversed(story.chapters[-MOST_PLANS:]):
-        if (ranks := ranks + len(chapter.plan["workers"])) > MOST_RANKS and maps:
+    for segment in reversed(timeline.segments[-MAX_PLANS:]):
+        if (ranks := ranks + len(segment.plan["workers"])) > MAX_RANKS and maps:
             break
-        nodes = maps[chapter.number] = {}
-        for worker in chapter.plan["workers"]:
+        nodes = maps[segment.number] = {}
+        for worker in segment.plan["workers"]:
             nodes.setdefault((worker["node"], worker["host"]), []).append(worker)
     return maps
-
-
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    helpers: dict[str, Any] = {
-        "duration": duration,
-        "counted": counted,
-        "numbered": numbered,
-        "source": lambda path: path.partition("?")[0].rstrip("/").rpartition("/")[2],
-        "layout": Layout.from_dict,
-        "gib": lambda size: in_bytes(size * 2**30),
-        "number": lambda value: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}",
-        "clock": lambda when: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(when)),
-    }
-    environment.filters |= helpers
-    return environment.get_template("report.html.jinja", globals={"frame": charts})

@@ -1,13 +1,13 @@
-"""TensorBoard and Weights & Biases. Each has a thread, so that none can slow or stop a run."""
+"""This module logs metrics to TensorBoard and to Weights & Biases."""
 
 import importlib.util
 import os
-import queue
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Protocol
 
 from orchestrator.config.schema import Config
@@ -19,8 +19,8 @@ PROJECT = "orchestrator"
 
 
 class Tracker(Protocol):
-    def go_on_from(self, step: int) -> None:
-        """Later steps will be made again."""
+    def resume_from(self, step: int) -> None:
+        """Tells the tracker that the steps after `step` will run again."""
 
     def log(self, line: dict[str, Any]) -> None: ...
 
@@ -32,8 +32,8 @@ class TensorBoard:
         self._folder = folder / "tensorboard"
         self._writer: Any = None
 
-    def go_on_from(self, step: int) -> None:
-        """TensorBoard reads the files by name, and drops what a later one purges."""
+    def resume_from(self, step: int) -> None:
+        """Starts a new event file, which makes TensorBoard drop the older values after `step`."""
         from tensorboardX import SummaryWriter
 
         self.close()
@@ -43,8 +43,10 @@ class TensorBoard:
         )
 
     def log(self, line: dict[str, Any]) -> None:
+        line = _with_a_key_per_source(line)
         for name in line.keys() - {"step", "time"}:
-            self._writer.add_scalar(name, float(line[name]), line["step"], line["time"])
+            if isinstance(line[name], int | float):  # A callback may add text.
+                self._writer.add_scalar(name, float(line[name]), line["step"], line["time"])
 
     def close(self) -> None:
         if self._writer:
@@ -56,6 +58,10 @@ class Wandb:
         import wandb
 
         project = config.log.wandb
+        # W&B's metadata would include the command line, which may have a URL with a password.
+        settings = wandb.Settings(
+            silent=True, console="off", x_disable_stats=True, x_disable_meta=True
+        )
         self._run = wandb.init(
             id=run_id,
             resume="allow",
@@ -64,19 +70,28 @@ class Wandb:
             dir=folder,
             config=to_tree(config),
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off", x_disable_stats=True),
+            settings=settings,
         )
-        # Its own step may only rise, and would drop the new values of steps that are redone.
+        # W&B's built-in step may only increase, so it would drop the values of redone steps.
         self._run.define_metric("*", step_metric="step")
 
-    def go_on_from(self, step: int) -> None:
+    def resume_from(self, step: int) -> None:
         return
 
     def log(self, line: dict[str, Any]) -> None:
+        line = _with_a_key_per_source(line)
         self._run.log({name: value for name, value in line.items() if name != "time"})
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _with_a_key_per_source(line: dict[str, Any]) -> dict[str, Any]:
+    """Both trackers group the charts whose names have the same text before the first slash."""
+    flat = dict(line)
+    for path, loss in flat.pop("eval_loss_by_source", {}).items():
+        flat[f"eval_loss_by_source/{path.strip('/')}"] = loss
+    return flat
 
 
 def check_installed(config: Config) -> None:
@@ -85,36 +100,35 @@ def check_installed(config: Config) -> None:
 
 
 class Trackers:
+    """This class runs each tracker on a thread, so that no tracker can slow or stop the run."""
+
     def __init__(
         self, config: Config, folder: Path, run_id: str, name: str, failed: Callable[[str], None]
     ) -> None:
-        makers: dict[str, Callable[[], Tracker]] = {}
+        factories: dict[str, Callable[[], Tracker]] = {}
         if config.log.tensorboard:
-            makers["TensorBoard"] = partial(TensorBoard, folder)
+            factories["TensorBoard"] = partial(TensorBoard, folder)
         if config.log.wandb:
-            makers["W&B"] = partial(Wandb, config, folder, run_id, name)
+            factories["W&B"] = partial(Wandb, config, folder, run_id, name)
         self._failed = failed
-        self._queues: dict[str, queue.SimpleQueue[tuple[Any, ...]]] = {
-            n: queue.SimpleQueue() for n in makers
-        }
-        self._threads = [
-            threading.Thread(target=self._serve, args=item, daemon=True) for item in makers.items()
-        ]
+        self._queues: dict[str, SimpleQueue[Any]] = {title: SimpleQueue() for title in factories}
+        self._threads = [Thread(target=self._serve, args=x, daemon=True) for x in factories.items()]
         for thread in self._threads:
             thread.start()
 
-    def tell(self, method: str, *args: Any) -> None:
+    def call(self, method: str, *args: Any) -> None:
+        """Queues a call of this `Tracker` method for every tracker that has not failed."""
         for calls in list(self._queues.values()):
             calls.put((method, *args))
 
     def close(self) -> None:
-        self.tell("close")
+        self.call("close")
         for thread in self._threads:
             thread.join(CLOSING_SECONDS)
 
-    def _serve(self, title: str, make: Callable[[], Tracker]) -> None:
+    def _serve(self, title: str, factory: Callable[[], Tracker]) -> None:
         try:
-            tracker, method = make(), None
+            tracker, method = factory(), None
             while method != "close":
                 method, *args = self._queues[title].get()
                 getattr(tracker, method)(*args)

@@ -1,6 +1,6 @@
-"""One checkpoint, in the format of `torch.distributed.checkpoint`.
+"""This module writes and reads one checkpoint, in the format of `torch.distributed.checkpoint`.
 
-Ranks write and read their own boxes without talking to each other, a bounded part at a time.
+Each rank reads and writes its shards without collectives, in parts of at most `PART_BYTES`.
 """
 
 import errno
@@ -9,7 +9,7 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import groupby
@@ -18,176 +18,177 @@ from typing import IO, Any
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from orchestrator.config.places import is_url
-from orchestrator.state.boxes import Box
-from orchestrator.state.manifest import METADATA, Damaged, Progress, read_metadata, read_progress
-from orchestrator.state.shelf import make_folder
+from orchestrator.common.storage import is_url
+from orchestrator.state.checkpoint_dir import make_folder
+from orchestrator.state.manifest import METADATA, CorruptCheckpoint, read_metadata, read_train_state
+from orchestrator.state.shards import TensorShard
+from orchestrator.state.snapshot_index import ShardMetadata
 from orchestrator.state.uploads import ConcurrentUploads
 from strategies import UserError
+from strategies.torch_internals import CHECKPOINT_METADATA_GLOBALS, storage_info
 
 PART_BYTES = 64 * 2**20
 FILE_BYTES = 4 * 2**30
 OBJECT_BYTES = 32 * 2**20
-"""A rank begins a new file on a disk, or a new object in S3, after about this many bytes."""
-CONNECTIONS = 8
-"""How many objects a rank uploads at once. botocore's pool has 10 connections."""
+"""A rank starts a new file after about `FILE_BYTES` on a disk, or `OBJECT_BYTES` in S3."""
+CONNECTIONS = 8  # A rank uploads this many objects at once. botocore's pool has 10 connections.
 
 
-def write_boxes(folder: Path, rank: int, boxes: Iterable[Box]) -> None:
-    """Writes one rank's files, and then a list of what is in them for `seal`."""
+def write_shards(folder: Path, rank: int, shards: Iterable[TensorShard]) -> None:
+    """Writes one rank's data files, and then a listing of their contents for `write_metadata`."""
     make_folder(folder)
-    is_remote, entries = is_url(str(folder)), []
-    parts = (part for box in boxes for part in box.in_parts(PART_BYTES))
-    with ConcurrentUploads(CONNECTIONS) as uploads:
-        for number, some in _in_files(parts, OBJECT_BYTES if is_remote else FILE_BYTES):
-            path = folder / f"__{rank}_{number}.distcp"
-            with uploads.open(path) if is_remote else path.open("wb") as file:
-                entries += [(path.name, *_write_part(part, file)) for part in some]
-                _to_disk(file)
-    _listing(folder, rank).write_text(json.dumps(entries) + "\n")
+    is_remote, entries, written = is_url(str(folder)), [], 0
 
-
-def _in_files(parts: Iterable[Box], file_bytes: int) -> Iterator[tuple[int, Iterator[Box]]]:
-    written = 0
-
-    def number_of_file(part: Box) -> int:
+    def file_number(part: TensorShard) -> int:
         nonlocal written
         start, written = written, written + part.data.nbytes
-        return start // file_bytes
+        return start // (OBJECT_BYTES if is_remote else FILE_BYTES)
 
-    return groupby(parts, number_of_file)
+    parts = (part for shard in shards for part in shard.in_parts(PART_BYTES))
+    with ConcurrentUploads(CONNECTIONS) as uploads:
+        for number, file_parts in groupby(parts, file_number):
+            path = folder / f"__{rank}_{number}.distcp"
+            with uploads.open(path) if is_remote else path.open("wb") as file:
+                entries += [(path.name, *_write_part(part, file)) for part in file_parts]
+                _fsync(file)
+    _listing_path(folder, rank).write_text(json.dumps(entries) + "\n")
 
 
-def _write_part(part: Box, file: IO[bytes]) -> tuple[Any, ...]:
-    # Through memory: torch.save would hide a full disk behind an error of its own.
-    encoded = io.BytesIO()
+def _write_part(part: TensorShard, file: IO[bytes]) -> tuple[ShardMetadata, int, int]:
+    """Appends the part to the file. Returns its metadata, and its start and length in bytes."""
+    # Serialise into memory first, because torch.save hides a full disk behind another error.
+    encoded, start = io.BytesIO(), file.tell()
     torch.save(part.data.to("cpu", copy=True).contiguous(), encoded)
-    where = (part.offset, tuple(part.data.shape), file.tell(), encoded.tell())
-    file.write(encoded.getbuffer())
-    return part.name, part.shape, str(part.data.dtype), *where
+    return part.metadata, start, file.write(encoded.getbuffer())
 
 
-def write_alone(folder: Path, boxes: Iterable[Box]) -> None:
-    """A whole state from one process, sealed."""
-    write_boxes(folder, 0, boxes)
-    seal(folder, 1)
+def write_single_process(folder: Path, shards: Iterable[TensorShard]) -> None:
+    write_shards(folder, 0, shards)
+    write_metadata(folder, 1)
 
 
-def seal(folder: Path, ranks: int) -> None:
-    """Joins all ranks' lists into the metadata. Call it once, when every rank has written."""
+def write_metadata(folder: Path, ranks: int) -> None:
+    """Merges all ranks' listings into the metadata. Call it once, after every rank has written."""
     tensors: dict[str, Any] = {}
-    places = {}
-    listings = [_listing(folder, rank) for rank in range(ranks)]
+    locations = {}
+    listings = [_listing_path(folder, rank) for rank in range(ranks)]
     with ThreadPoolExecutor(16) as pool:
         texts = list(pool.map(lambda listing: listing.read_text(), listings))
     if not all(text.endswith("\n") for text in texts):
-        raise FileNotFoundError(errno.ENOENT, "a rank's list is cut short")
-    inside = f"{folder.name}/" if is_url(str(folder)) else ""  # a store cannot rename a draft
+        raise FileNotFoundError(errno.ENOENT, "a rank's listing is truncated")
+    # In an object store, the data stays in the staging subdirectory.
+    prefix = f"{folder.name}/" if is_url(str(folder)) else ""
     for text in texts:
-        for file_name, name, shape, dtype, offset, size, start, length in json.loads(text):
-            properties = dcp.TensorProperties(getattr(torch, dtype.removeprefix("torch.")))
-            tensors.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(shape), []))
-            tensors[name].chunks.append(dcp.ChunkStorageMetadata(*map(torch.Size, (offset, size))))
-            places[dcp.MetadataIndex(name, offset)] = _StorageInfo(
-                inside + file_name, start, length
-            )
+        for file_name, fields, start, length in json.loads(text):
+            part = ShardMetadata(*fields)
+            shape, offset, size = map(torch.Size, (part.shape, part.offset, part.size))
+            properties = dcp.TensorProperties(getattr(torch, part.dtype))
+            tensors.setdefault(part.name, dcp.TensorStorageMetadata(properties, shape, []))
+            tensors[part.name].chunks.append(dcp.ChunkStorageMetadata(offset, size))
+            index = dcp.MetadataIndex(part.name, offset)
+            locations[index] = storage_info(prefix + file_name, start, length)
     with (folder / METADATA).open("wb") as file:
-        pickle.dump(dcp.Metadata(tensors, storage_data=places, version="1.0.0"), file)
-        _to_disk(file)
-    with suppress(Exception):  # or a second try would miss them
+        pickle.dump(dcp.Metadata(tensors, storage_data=locations, version="1.0.0"), file)
+        _fsync(file)
+    with suppress(Exception):  # An error here would cause a retry, with some listings gone.
         for listing in listings:
             listing.unlink()
 
 
 class Checkpoint:
-    """Fills any box from a checkpoint that was written under any layout."""
+    """This class loads any shard from a checkpoint, whichever layout wrote the checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.progress: Progress = read_progress(folder)
+        self.state = read_train_state(folder)
+        content = read_metadata(folder)
         try:
-            self._metadata = _MetadataUnpickler(io.BytesIO(read_metadata(folder))).load()
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise Damaged(folder, str(error)) from None
+            self._metadata = _MetadataUnpickler(io.BytesIO(content)).load()
+            self.shapes()
+        except Exception as error:  # The oldest checkpoints have no checksum of this file.
+            raise CorruptCheckpoint(folder, f"{METADATA} cannot be read ({error})") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(t.size) for name, t in self._metadata.state_dict_metadata.items()}
 
-    def fill_all(self, boxes: Iterable[Box]) -> None:
-        for box in boxes:
-            self.fill(box)
+    def load_all(self, shards: Iterable[TensorShard]) -> None:
+        for shard in shards:
+            self.load_into(shard)
 
-    def fill(self, box: Box) -> None:
-        tensor = self._metadata.state_dict_metadata.get(box.name)
-        if tensor is None or tensor.size != box.shape:
+    def load_into(self, shard: TensorShard) -> None:
+        tensor = self._metadata.state_dict_metadata.get(shard.name)
+        if tensor is None or tensor.size != shard.shape:
             raise UserError(
-                f"The checkpoint {self._folder} is of another model: it has no {box.name} of shape "
-                f"{box.shape}. Put the model's config, its code and transformers back as they were."
+                f"{self._folder} is a checkpoint of another model: it has no {shard.name} "
+                f"of shape {shard.shape}. Restore the model's config and code, and the version "
+                "of transformers, that the run started with."
             )
         filled = 0
         for chunk in tensor.chunks:
-            if common := box.overlap(chunk.offsets, chunk.sizes):
+            if common := shard.overlap(chunk.offsets, chunk.sizes):
                 here, there = common
-                filled += box.data[here].copy_(self._read(box.name, chunk.offsets)[there]).numel()
-        if filled != box.data.numel():
-            raise Damaged(self._folder, f"a part of {box.name} is missing")
+                values = self._read(shard.name, chunk.offsets)[there]
+                filled += shard.data[here].copy_(values).numel()
+        if filled != shard.data.numel():
+            raise CorruptCheckpoint(self._folder, f"a part of {shard.name} is missing")
 
     def _read(self, name: str, offset: torch.Size) -> torch.Tensor:
-        place = self._metadata.storage_data[dcp.MetadataIndex(name, offset)]
+        if not (location := self._metadata.storage_data.get(dcp.MetadataIndex(name, offset))):
+            raise CorruptCheckpoint(self._folder, f"a part of {name} is missing", (name, offset))
+        path = self._folder / location.relative_path
         try:
-            part = _bytes_of(self._folder / place.relative_path, place.offset, place.length)
+            part = _read_range(path, location.offset, location.length)
         except OSError as error:
-            # A store says EINVAL of a range that is past the end.
+            # An object store raises EINVAL for a range that is past the end of the object.
             if not isinstance(error, FileNotFoundError) and error.errno != errno.EINVAL:
                 raise
             part = b""
-        with suppress(Exception):  # what a changed byte raises depends on where it is
-            # torch.save writes a zip file with checksums, and torch.load does not look at them.
+        with suppress(Exception):  # A changed byte can raise almost any exception.
+            # torch.save writes a zip file with checksums, and torch.load does not verify them.
             if not zipfile.ZipFile(io.BytesIO(part)).testzip():
                 return torch.load(io.BytesIO(part), weights_only=True)
-        reason = f"{place.relative_path} is missing, cut short or changed"
-        raise Damaged(self._folder, reason, (name, offset))
+        reason = f"{location.relative_path} is missing, cut short or changed"
+        raise CorruptCheckpoint(self._folder, reason, (name, offset))
 
     @classmethod
-    def confirms(cls, damage: Damaged) -> bool:
-        """Whether this process finds it too. If not, the fault is with the node that found it."""
+    def confirms(cls, corruption: CorruptCheckpoint) -> bool:
+        """Returns whether this process sees the damage too. If not, the first reader is faulty."""
         try:
-            checkpoint = cls(damage.checkpoint)
-            if damage.part:
-                checkpoint._read(*damage.part)
-        except Damaged:
+            checkpoint = cls(corruption.checkpoint)
+            if corruption.part:
+                checkpoint._read(*corruption.part)
+        except CorruptCheckpoint:
             return True
         return False
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Admits the classes of torch's metadata, so that a checkpoint cannot run code."""
+    """This unpickler allows only torch's metadata classes, so a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (
-            (module == dcp.__name__ and name in {*dcp.__all__, "_MEM_FORMAT_ENCODING"})
-            or (module, name) == (_StorageInfo.__module__, _StorageInfo.__name__)
-            or (module, name) in {("torch", "Size"), ("torch.serialization", "_get_layout")}
+            (module == dcp.__name__ and name in dcp.__all__)
+            or (module, name) in CHECKPOINT_METADATA_GLOBALS
+            or (module, name) == ("torch", "Size")
             or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype))
         ):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"its metadata asks for {module}.{name}")
 
 
-def _listing(folder: Path, rank: int) -> Path:
+def _listing_path(folder: Path, rank: int) -> Path:
     return folder / f"__{rank}_0.json"
 
 
-def _bytes_of(path: Any, start: int, length: int) -> bytes:
+def _read_range(path: Any, start: int, length: int) -> bytes:
     if is_url(str(path)):
         return path.fs.cat_file(path.path, start=start, end=start + length)
     with path.open("rb") as file:
         return os.pread(file.fileno(), length, start)
 
 
-def _to_disk(file: IO[bytes]) -> None:
-    if isinstance(file, io.BufferedWriter):  # a store has it once it is closed
+def _fsync(file: IO[bytes]) -> None:
+    if isinstance(file, io.BufferedWriter):  # An upload needs no fsync.
         file.flush()
         os.fsync(file.fileno())

@@ -1,36 +1,44 @@
-"""A checkpoint's `checkpoint.json`: what it says, and whether that can be trusted."""
+"""This module writes, reads and verifies a checkpoint's manifest, `checkpoint.json`."""
 
 import json
 import zlib
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orchestrator.common.checksum import checksum
+from orchestrator.state.eval_history import EvalHistory
 from strategies import UserError
 
 VERSION = 1
 MANIFEST, METADATA = "checkpoint.json", ".metadata"
+FIRST_FIELDS = {"run", "step", "updates", "loss_scale", "clean_steps", "bad_steps"}
+"""Every release has written these fields. A checkpoint may lack any field that is newer."""
 
 
 @dataclass(frozen=True)
-class Progress:
-    """All the state of a run that is not a tensor."""
+class TrainState:
+    """This is all of a run's state that is not a tensor. Its fields are keys of the manifest."""
 
     step: int = 0
-    updates: int = 0
-    """Adam's step count: the steps whose gradient was finite."""
+    updates: int = 0  # This counts the optimizer's updates: the steps whose gradient was finite.
     loss_scale: float = 1.0
-    clean_steps: int = 0
-    """Since the loss scale last changed."""
-    bad_steps: int = 0
-    """In a row, with a gradient that was not finite and no loss scale to blame."""
+    clean_steps: int = 0  # This counts the steps since an overflow or a change of the loss scale.
+    bad_steps: int = 0  # This counts non-finite gradients in a row that occur at a loss scale of 1.
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """This holds the state of each callback that has any, by its `state_key`."""
+    eval_history: EvalHistory = field(default_factory=EvalHistory)
+
+    @property
+    def is_kept_best(self) -> bool:
+        return self.eval_history.kept_step == self.step
 
 
-class Damaged(UserError):
-    """A file of a checkpoint is missing, cut short or changed."""
-
+class CorruptCheckpoint(UserError):
     def __init__(self, checkpoint: Path, reason: str, part: Any = None) -> None:
-        """`part` is the name and the offset of the tensor that it was found in, if in one."""
+        """`part` is the name and offset of the damaged shard, if the damage is in a shard."""
         super().__init__(checkpoint, reason, part)
         self.checkpoint, self.reason, self.part = checkpoint, reason, part
 
@@ -38,43 +46,54 @@ class Damaged(UserError):
         return f"The checkpoint {self.checkpoint} is damaged: {self.reason}."
 
 
-def manifest_of(draft: Path, progress: Progress, run_id: str, base_seed: int) -> str:
-    """Its checksum covers its own fields and the metadata. Each tensor has a checksum too."""
-    fields = {"version": VERSION, "run": run_id, "base_seed": base_seed} | asdict(progress)
-    fields["metadata_crc32"] = zlib.crc32((draft / METADATA).read_bytes())
-    return json.dumps(fields | {"crc32": _checksum(fields)}, indent=2)
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Adds the remedy to a `CorruptCheckpoint` for which the block has found no fallback."""
+    try:
+        yield
+    except CorruptCheckpoint as error:
+        raise UserError(f"{error} Put a good copy of it back.") from None
+
+
+def manifest_of(staging_dir: Path, state: TrainState, run_id: str, base_seed: int) -> str:
+    """Returns the manifest's text, with checksums of its fields and of the tensor metadata."""
+    fields = {"version": VERSION, "run": run_id, "base_seed": base_seed} | asdict(state)
+    if not state.callbacks:
+        del fields["callbacks"]
+    if state.eval_history == EvalHistory():
+        del fields["eval_history"]
+    fields["metadata_crc32"] = zlib.crc32((staging_dir / METADATA).read_bytes())
+    return json.dumps(fields | {"crc32": checksum(fields)}, indent=2)
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
     try:
         fields = json.loads((checkpoint / MANIFEST).read_bytes())
-        stated = fields.pop("crc32", None)  # the first checkpoints of this format have none
-        if (stated is not None or "metadata_crc32" in fields) and stated != _checksum(fields):
-            raise Damaged(checkpoint, f"{MANIFEST} has changed")
+        stated = fields.pop("crc32", None)  # The oldest checkpoints have no checksum.
+        if (stated is not None or "metadata_crc32" in fields) and stated != checksum(fields):
+            raise CorruptCheckpoint(checkpoint, f"{MANIFEST} has changed")
         is_newer = fields["version"] > VERSION
+        if not is_newer and (missing := FIRST_FIELDS - fields.keys()):
+            raise CorruptCheckpoint(checkpoint, f"{MANIFEST} lacks {min(missing)}")
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
-        raise Damaged(checkpoint, f"{MANIFEST} cannot be read") from None
+        raise CorruptCheckpoint(checkpoint, f"{MANIFEST} cannot be read") from None
     if is_newer:
-        raise UserError(
-            f"{checkpoint} has format {fields['version']}. Upgrade orchestrator to open it."
-        )
+        raise UserError(f"{checkpoint} has format {fields['version']}. Upgrade orchestrator.")
     return fields
 
 
-def read_progress(checkpoint: Path) -> Progress:
+def read_train_state(checkpoint: Path) -> TrainState:
+    """Returns the saved state. A field that the checkpoint lacks gets its default."""
     fields = read_manifest(checkpoint)
-    return Progress(**{name: fields[name] for name in vars(Progress())})
+    fields["eval_history"] = EvalHistory(**fields.get("eval_history", {}))
+    return TrainState(**{name: fields[name] for name in vars(TrainState()) if name in fields})
 
 
 def read_metadata(checkpoint: Path) -> bytes:
     try:
         metadata = (checkpoint / METADATA).read_bytes()
     except FileNotFoundError:
-        raise Damaged(checkpoint, f"{METADATA} is missing") from None
+        raise CorruptCheckpoint(checkpoint, f"{METADATA} is missing") from None
     if read_manifest(checkpoint).get("metadata_crc32") not in (None, zlib.crc32(metadata)):
-        raise Damaged(checkpoint, f"{METADATA} has changed")
+        raise CorruptCheckpoint(checkpoint, f"{METADATA} has changed")
     return metadata
-
-
-def _checksum(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

@@ -1,151 +1,248 @@
-"""Weights from a Hugging Face folder, read slice by slice from its safetensors files."""
+"""This module reads weights from a Hugging Face folder's safetensors files, slice by slice."""
 
 import copy
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from orchestrator.state.boxes import MODEL, Box
+from orchestrator.state.new_rows import new_rows_of, vocabulary_tensors
+from orchestrator.state.shards import MODEL, TensorShard
+from orchestrator.state.unused_tensors import Unused, some_of, sort_unused
+from orchestrator.state.weight_files import read_errors, stored_tensors
 from strategies import UserError
-from strategies.skeleton import skeleton
+from strategies.meta_model import meta_model
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-ROWS = 4096
-"""Of a matrix that are compared at a time."""
-
-
-def has_weights(folder: Path) -> bool:
-    return (folder / SINGLE_FILE).exists() or (folder / INDEX).exists()
+BLOCK_ROWS = 4096  # Embeddings are compared and averaged this many rows at a time.
+UNTIED = "head_starts_tied"
+"""The config has this field if `model.config` unties the head, which then starts as a copy."""
+PLAIN_FLOATS = {"F64", "F32", "BF16", "F16"}
 
 
 class Pretrained:
-    """Applies the mapping that `transformers` keeps between names in files and in modules.
+    """This source maps tensor names in the files to those in the model, as `transformers` does.
 
-    Most tensors are only renamed, and a rank reads just its slice. Some are put together from
-    several, such as one layer's experts, and those are converted whole, one at a time.
+    Most tensors are only renamed, and a rank reads just its slice. Some are assembled from several,
+    such as one layer's experts, and those are converted whole, one at a time.
     """
 
-    def __init__(self, config: Any, folder: Path) -> None:
-        self._model, self._folder = skeleton(config), folder
-        self._files = _locate_tensors(folder)
+    def __init__(self, config: Any, folder: Path, verify: Callable[[], None] = lambda: None):
+        """Calls `verify` before it reads the files, and again if one is modified after that."""
+        self._model, self._config, self._folder = meta_model(config), config, folder
+        self._stored, self._verify = stored_tensors(folder), verify
+        self._stamps = {file: _stamp(file) for file in {t.file for t in self._stored.values()}}
+        verify()
         self._renamed: dict[str, str] = {}
-        self._twins: dict[str, str] = {}
+        self._tied: dict[str, str] = {}
         self._converters: dict[str, tuple[str, Any]] = {}
         self._converted: dict[str, Tensor] = {}
+        self._rules = get_model_conversion_mapping(self._model)
         self._map_names()
+        self._new_rows, self._means = new_rows_of(config), dict[str, Tensor]()
+        self._grown = vocabulary_tensors(self._model) if self._new_rows else set()
+
+    @property
+    def conversions(self) -> list[Any]:
+        """Returns the rules of `transformers` that turn the files' tensors into the model's."""
+        return [rule for rule in self._rules if rule.was_used()]
 
     def _map_names(self) -> None:
         state = self._model.state_dict(keep_vars=True)
         first_name = {id(tensor): name for name, tensor in reversed(state.items())}
-        mapping = get_model_conversion_mapping(self._model)
-        renamings = [rule for rule in mapping if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in mapping if isinstance(rule, loading.WeightConverter)]
+        renamings = [rule for rule in self._rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, loading.WeightConverter)]
         rename = partial(
             loading.rename_source_key,
             base_model_prefix=self._model.base_model_prefix,
             meta_state_dict=state,
         )
-        for key in sorted(self._files, key=loading.dot_natural_key):
+        for key in sorted(self._stored, key=loading.dot_natural_key):
             name, pattern = rename(key, renamings, converters)
             if name not in state:
                 name, pattern = rename(key, [], [])
             if name in state and pattern is None:
                 self._renamed[name] = key
-                if (first := first_name[id(state[name])]) != name:  # tied: either name will do
+                if (first := first_name[id(state[name])]) != name:  # The weight is tied.
                     self._renamed.setdefault(first, key)
-                    self._twins[name] = first
+                    self._tied[name] = first
             elif name in state:
                 if name not in self._converters:
                     rule = next(rule for rule in converters if pattern in rule.source_patterns)
                     entry, first = (name, copy.deepcopy(rule)), rule.target_patterns[0]
-                    self._converters |= {
-                        name.replace(first, t): entry for t in rule.target_patterns
-                    }
+                    for target in rule.target_patterns:
+                        self._converters[name.replace(first, target)] = entry
                     self._converters[name] = entry
-                self._converters[name][1].add_tensor(name, key, pattern, partial(self._read, key))
+                # The converter collects the names, which `_convert` replaces with their tensors.
+                self._converters[name][1].add_tensor(name, key, pattern, key)
+        if getattr(self._config.get_text_config(), UNTIED, False):
+            modules = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+            names = [first_name[id(module.weight)] for module in modules]
+            for key in [self._renamed[name] for name in names if name in self._renamed]:
+                self._renamed = dict.fromkeys(names, key) | self._renamed
 
-    def check(self, *, ties: bool) -> None:
-        """Refuses files that lack a parameter, hold it in another shape, or hold two of it."""
+    def check(self, *, is_new_run: bool) -> list[str]:
+        """Raises a `UserError` unless the files hold this model. Returns the weights that it omits.
+
+        A run that has begun goes on with the weights that it had, so it is only checked to load.
+        """
+        heads, _, unexplained = self._unused()
+        if is_new_run:
+            self._check_dtypes()
+        self._check_shapes(unexplained)
+        if is_new_run and unexplained:
+            raise UserError(
+                f"The weights in {self._folder} have {some_of(unexplained)}, which the "
+                f"{type(self._model).__name__} of its config.json does not use. Use the model's "
+                "own config.json and unquantised weights, or remove those tensors from the files."
+            )
+        for name, tied_name in self._tied.items():
+            if is_new_run and not self._are_equal(self._renamed[name], self._renamed[tied_name]):
+                raise UserError(
+                    f"{self._folder}: config.json ties {name} to {tied_name}, but the weights have "
+                    "two different tensors. Set model.config.tie_word_embeddings=false."
+                )
+        return sorted(heads | unexplained)
+
+    def _unused(self) -> Unused:
+        used = {key for name in self._model.state_dict() for key in self._keys_of(name)}
+        return sort_unused(self._model, self._config, self._stored, used)
+
+    def read_untrained(self) -> dict[str, Tensor]:
+        """Returns the tensors that only other programs use, such as a text model's vision tower."""
+        return {key: self._read(key) for key in sorted(self._unused().copied)}
+
+    def read_as_stored(self, name: str) -> Tensor | None:
+        """Returns one of the model's tensors in the files' dtype, unless it has to be converted."""
+        return self._read(self._renamed[name]) if name in self._renamed else None
+
+    def with_prefix(self, key: str) -> str:
+        """Adds the prefix that a multimodal model's files give to a tensor of its text part."""
+        prefixed = f"{self._model.base_model_prefix}.{key}"
+        return prefixed if key not in self._stored and prefixed in self._stored else key
+
+    @property
+    def missing_buffers(self) -> list[str]:
+        """Returns the persistent buffers that the files lack. They keep their initial values."""
+        saved = self._model.state_dict()
+        return [n for n, _ in self._model.named_buffers() if n in saved and not self._keys_of(n)]
+
+    def _keys_of(self, name: str) -> list[str]:
+        """Returns the tensors in the files from which the model's tensor `name` is loaded."""
+        if name in self._renamed:
+            return [self._renamed[name]]
+        collected = self._converters[name][1].collected_tensors if name in self._converters else {}
+        return [key for keys in collected.values() for key in keys]
+
+    def _check_dtypes(self) -> None:
         for name, parameter in self._model.named_parameters():
-            if name in self._renamed:
-                with safe_open(self._files[self._renamed[name]], "pt") as file:
-                    shape = tuple(file.get_slice(self._renamed[name]).get_shape())
-                if shape != parameter.shape:
+            for key in self._keys_of(name) if parameter.is_floating_point() else ():
+                if (dtype := self._stored[key].dtype) not in PLAIN_FLOATS:
                     raise UserError(
-                        f"{self._folder}: config.json gives {name} the shape "
-                        f"{tuple(parameter.shape)}, but the weights have {shape}. "
-                        "Use the config.json that was saved with them."
+                        f"{self._folder} is quantised: {key} is stored as {dtype}. "
+                        "Use the original model instead."
                     )
-            elif name not in self._converters:
+
+    def _check_shapes(self, unexplained: set[str]) -> None:
+        parameters = dict(self._model.named_parameters())
+        for name, tensor in self._model.state_dict().items():
+            if name in parameters and not self._keys_of(name):
+                instead = f", and have {some_of(unexplained)}" if unexplained else ""
                 raise UserError(
-                    f"The weights in {self._folder} lack {name}. "
-                    f"Point model.path at a whole {type(self._model).__name__}."
+                    f"The weights in {self._folder} lack {name}{instead}. "
+                    f"Point model.path at a complete, unquantised {type(self._model).__name__}."
                 )
-        for name, twin in self._twins.items() if ties else ():
-            if not self._are_equal(self._renamed[name], self._renamed[twin]):
+            wanted = tuple(tensor.shape)
+            if self._new_rows and name in self._grown:
+                wanted = self._new_rows["stored"], *wanted[1:]
+            if self._keys_of(name) and (shape := self._stored_shape(name)) != wanted:
+                if name not in parameters and shape is not None and prod(shape) == tensor.numel():
+                    continue  # Some files have a scalar buffer as a vector of length 1.
                 raise UserError(
-                    f"{self._folder}: config.json ties {name} to {twin}, but the weights have two "
-                    "different tensors. Set tie_word_embeddings to false there."
+                    f"{self._folder}: config.json gives {name} the shape {wanted}, "
+                    f"but the weights have {shape or 'uneven parts'}. Use complete weights, and "
+                    "the config.json that was saved with them."
                 )
+
+    def _stored_shape(self, name: str) -> tuple[int, ...] | None:
+        if name in self._renamed:
+            return self._stored[self._renamed[name]].shape
+        try:
+            tensors = self._convert(
+                name, lambda k: torch.empty(self._stored[k].shape, device="meta")
+            )
+        except (RuntimeError, ValueError):  # The parts do not fit together.
+            return None
+        return tuple(tensors[name].shape)
 
     def _are_equal(self, key: str, other: str) -> bool:
-        with safe_open(self._files[key], "pt") as file:
-            rows = file.get_slice(key).get_shape()[0]
-        blocks = ((slice(row, min(row + ROWS, rows)),) for row in range(0, rows, ROWS))
+        blocks = _blocks(self._stored[key].shape[0])
         return key == other or all(self._read(key, b).equal(self._read(other, b)) for b in blocks)
 
-    def fill(self, box: Box) -> None:
-        name = box.name.removeprefix(MODEL)
+    def load_into(self, shard: TensorShard) -> None:
+        name, rows = shard.name.removeprefix(MODEL), self._new_rows
+        if not rows or name not in self._grown:
+            self._load_stored(name, shard)
+            return
+        stored, start, stop = (
+            max(row - shard.offset[0], 0) for row in (rows["stored"], rows["start"], rows["stop"])
+        )
+        if stored:
+            self._load_stored(name, shard.rows(0, stored))
+        if len(new := shard.data[start:stop]):
+            new.copy_(self._mean(name, shard.shape, rows["start"])[shard.slices[1:]])
+
+    def _mean(self, name: str, shape: tuple[int, ...], count: int) -> Tensor:
+        """Averages the first rows. It reads them whole, so every layout gets the same result."""
+        if name not in self._means:
+            total = torch.zeros(shape[1:], dtype=torch.float64)
+            for (rows,) in _blocks(count):
+                block = total.new_empty(rows.stop - rows.start, *shape[1:])
+                offset = rows.start, *[0] * total.ndim
+                self._load_stored(name, TensorShard(name, shape, offset, block))
+                total += block.sum(0)
+            self._means[name] = (total / count).float()
+        return self._means[name]
+
+    def _load_stored(self, name: str, shard: TensorShard) -> None:
         if name in self._renamed:
-            box.data.copy_(self._read(self._renamed[name], box.slices))
+            shard.data.copy_(self._read(self._renamed[name], shard.slices))
         elif name in self._converters:
-            box.data.copy_(self._convert(name)[box.slices])
-        # What is left is a buffer that the files omit. It keeps the value that it was built with.
+            if name not in self._converted:
+                self._converted = {}  # Free the previous tensors before the next are allocated.
+                self._converted = self._convert(name, self._read)
+            shard.data.copy_(self._converted[name][shard.slices])
+        # Any other name is a buffer that the files omit, which keeps its initial value.
 
     def _read(self, key: str, slices: tuple[slice, ...] = ()) -> Tensor:
-        with safe_open(self._files[key], "pt") as file:
+        path = self._stored[key].file
+        with read_errors(path), safe_open(path, "pt") as file:
+            if (stamp := _stamp(path)) != self._stamps[path]:
+                self._verify()
+                self._stamps[path] = stamp
             return file.get_slice(key)[slices] if slices else file.get_tensor(key)
 
-    def _convert(self, name: str) -> Tensor:
-        if name not in self._converted:
-            self._converted = {}
-            first, converter = self._converters[name]
-            readers = copy.copy(converter.collected_tensors)  # converting uses them up
-            made = converter.convert(first, model=self._model, config=self._model.config)
-            converter.collected_tensors = readers
-            self._converted = {n: t[0] if isinstance(t, list) else t for n, t in made.items()}
-        return self._converted[name]
+    def _convert(self, name: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        first, converter = self._converters[name]
+        keys = converter.collected_tensors
+        converter.collected_tensors = {p: [partial(read, key) for key in keys[p]] for p in keys}
+        try:
+            converted = converter.convert(first, model=self._model, config=self._model.config)
+        finally:
+            converter.collected_tensors = keys
+        return {name: t[0] if isinstance(t, list) else t for name, t in converted.items()}
 
 
-def weight_files(folder: Path) -> set[str]:
-    if (folder / SINGLE_FILE).exists():
-        return {SINGLE_FILE}
-    with _reading(folder):
-        return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+def _blocks(rows: int) -> list[tuple[slice]]:
+    return [(slice(start, min(start + BLOCK_ROWS, rows)),) for start in range(0, rows, BLOCK_ROWS)]
 
 
-def _locate_tensors(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for name in weight_files(folder):
-        with _reading(folder), safe_open(folder / name, "pt") as file:
-            files |= dict.fromkeys(file.keys(), folder / name)
-    return files
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot read the weights in {folder}: {error}. Fetch them again."
-        ) from None
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size

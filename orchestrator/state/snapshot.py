@@ -1,4 +1,4 @@
-"""Boxes to arrays in host memory, and back into the boxes of any other layout."""
+"""This module converts shards to arrays in host memory, and loads those into any other layout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,72 +7,63 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from orchestrator.state.boxes import Box, Slices
-from orchestrator.state.ledger import Extent, Place, Whole
+from orchestrator.state.shards import Slices, TensorShard
+from orchestrator.state.snapshot_index import ShardLocation, ShardMetadata, SnapshotManifest
 
-BATCH_BYTES = 256 * 2**20
-"""That are on their way at a time."""
-Wanted = list[tuple[Place, Slices]]
-Fetch = Callable[[Wanted], list[NDArray[Any]]]
-"""Gives these slices of the boxes in these places, in order."""
+BATCH_BYTES = 256 * 2**20  # At most about this many bytes are transferred at a time.
+Fetch = Callable[[list[tuple[ShardLocation, Slices]]], list[NDArray[Any]]]
+"""This returns the given slices of the shards at the given locations, in order."""
 
 
-def extent_of(box: Box) -> Extent:
-    dtype = str(box.data.dtype).removeprefix("torch.")
-    return Extent(box.name, box.shape, box.offset, tuple(box.data.shape), dtype)
-
-
-def array_of(box: Box) -> NDArray[Any]:
-    """Returns the box's numbers. The array may be a view, so whoever keeps it must copy it.
-
-    NumPy has no bf16 or fp8, so small floats travel as integers with the same bits.
-    """
-    data = box.data.detach().cpu().contiguous()
-    if data.is_floating_point() and data.itemsize < 4:
+def array_of(shard: TensorShard) -> NDArray[Any]:
+    """Returns the shard's values. The array may be a view, so copy it to keep it."""
+    data = shard.data.detach().cpu().contiguous()
+    if data.is_floating_point() and data.itemsize < 4:  # NumPy has no bf16 or fp8: keep the bits.
         data = data.view(torch.int16 if data.itemsize == 2 else torch.int8)
     return data.numpy()
 
 
-def _tensor_of(array: NDArray[Any], extent: Extent) -> torch.Tensor:
-    return torch.tensor(array).view(getattr(torch, extent.dtype))
+def _tensor_of(array: NDArray[Any], metadata: ShardMetadata) -> torch.Tensor:
+    return torch.tensor(array).view(getattr(torch, metadata.dtype))
 
 
-def in_batches(boxes: Iterable[Box]) -> Iterator[list[Box]]:
-    batch: list[Box] = []
+def in_batches(shards: Iterable[TensorShard]) -> Iterator[list[TensorShard]]:
+    batch: list[TensorShard] = []
     size = 0
-    for box in boxes:
-        if batch and size + box.data.nbytes > BATCH_BYTES:
+    for shard in shards:
+        if batch and size + shard.data.nbytes > BATCH_BYTES:
             yield batch
             batch, size = [], 0
-        batch.append(box)
-        size += box.data.nbytes
+        batch.append(shard)
+        size += shard.data.nbytes
     if batch:
         yield batch
 
 
 class Snapshot:
-    """A whole state in other processes' memory."""
+    """This reads a complete training state from other processes' memory."""
 
-    def __init__(self, whole: Whole, fetch: Fetch) -> None:
-        self.progress, self._whole, self._fetch = whole.progress, whole, fetch
-        self._by_name: dict[str, list[Extent]] = defaultdict(list)
-        for extent in whole.places:
-            self._by_name[extent.name].append(extent)
+    def __init__(self, manifest: SnapshotManifest, fetch: Fetch) -> None:
+        self.state, self._manifest, self._fetch = manifest.state, manifest, fetch
+        self._by_name: dict[str, list[ShardMetadata]] = defaultdict(list)
+        for metadata in manifest.locations:
+            self._by_name[metadata.name].append(metadata)
 
-    def fill_all(self, boxes: Iterable[Box]) -> None:
-        for batch in in_batches(boxes):
+    def load_all(self, shards: Iterable[TensorShard]) -> None:
+        for batch in in_batches(shards):
             targets, wanted = [], []
-            for box in batch:
-                for extent in self._by_name[box.name]:
-                    if common := box.overlap(extent.offset, extent.size):
-                        targets.append((box.data[common[0]], extent))
-                        wanted.append((self._whole.places[extent], common[1]))
-            assert sum(t.numel() for t, _ in targets) == sum(box.data.numel() for box in batch)
-            for (target, extent), array in zip(targets, self._fetch(wanted), strict=True):
-                target.copy_(_tensor_of(array, extent))
+            for shard in batch:
+                for metadata in self._by_name[shard.name]:
+                    if common := shard.overlap(metadata.offset, metadata.size):
+                        targets.append((shard.data[common[0]], metadata))
+                        wanted.append((self._manifest.locations[metadata], common[1]))
+            assert sum(t.numel() for t, _ in targets) == sum(shard.data.numel() for shard in batch)
+            for (target, metadata), array in zip(targets, self._fetch(wanted), strict=True):
+                target.copy_(_tensor_of(array, metadata))
 
-    def boxes(self) -> Iterator[Box]:
-        """Each once, and one at a time."""
-        for extent, place in self._whole.places.items():
-            (array,) = self._fetch([(place, ())])
-            yield Box(extent.name, extent.shape, extent.offset, _tensor_of(array, extent))
+    def shards(self) -> Iterator[TensorShard]:
+        """Fetches and yields every shard of the snapshot, one at a time."""
+        for metadata, location in self._manifest.locations.items():
+            (array,) = self._fetch([(location, ())])
+            data = _tensor_of(array, metadata)
+            yield TensorShard(metadata.name, metadata.shape, metadata.offset, data)

@@ -1,1 +1,1 @@
-"""Faster ways to compute the same numbers. `options` names them, and needs no torch."""
+"""This package holds the fast paths: faster ways to compute the same numbers."""

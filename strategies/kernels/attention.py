@@ -1,8 +1,8 @@
-"""Causal attention over all the documents of a micro-batch in one call.
+"""This module computes causal attention over all documents of a micro-batch in one call.
 
-A mask takes memory and arithmetic in the square of the sequence, and rules FlashAttention out.
-`transformers` builds none for an attention implementation that it does not know, so this one is
-given the documents' bounds instead.
+A mask costs memory and compute that are quadratic in the sequence length, and FlashAttention does
+not accept one. `transformers` builds no mask for an attention implementation that it does not know,
+so this implementation receives the documents' boundaries instead.
 
 Every kernel here takes a query, a key and a value of shape [rows, heads, tokens, width], where the
 key and the value may have fewer heads. It returns [rows, tokens, heads, width].
@@ -19,30 +19,28 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from strategies import compiler_internals
-from strategies.batch import Documents
+from strategies import torch_internals, transformers_internals
+from strategies.batch import DocumentBounds
 from strategies.errors import UserError
 from strategies.kernels.cpu_attention import cpu_varlen_attention
+from strategies.kernels.failures import FAILURES, describe
 from strategies.kernels.options import AttentionKernel, KernelOptions
-from strategies.verify.failures import FAILURES, describe
 
-IMPLEMENTATION = "by_document"
+IMPLEMENTATION = "fused_attention"
 MAX_FLASH_WIDTH = 256
-# torch 2.11 takes grouped heads without being told.
-_GQA: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
+MIN_CUDA_WIDTH, CUDA_WIDTH_MULTIPLE = 16, 8
+# torch 2.11 has no `enable_gqa` argument, and always accepts grouped-query attention.
+_HAS_GQA_ARGUMENT = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_GQA: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA_ARGUMENT else {}
 
 
 class Scores(NamedTuple):
-    """How a layer turns the products of queries and keys into attention weights."""
+    """These settings say how a layer turns query-key products into attention weights."""
 
     scale: float
-    window: int | None = None
-    """A token sees this many tokens, counting itself."""
+    window: int | None = None  # A token attends to this many tokens, including itself.
     softcap: float | None = None
-    sinks: Tensor | None = None
-    """Shape [heads]: one more logit in each softmax, which has no value."""
+    sinks: Tensor | None = None  # Each head has this extra softmax logit with no value: [heads].
     dropout: float = 0.0
 
     @property
@@ -51,10 +49,10 @@ class Scores(NamedTuple):
 
 
 def use_fused_attention(model: Any) -> None:
-    """Afterwards the model's forward must be given `documents`."""
-    if not model._supports_attention_backend:
-        raise UserError("it has attention code of its own")
-    model.config._attn_implementation = IMPLEMENTATION
+    """Switches the model to `attention_forward`. Its forward must then be given `documents`."""
+    if not transformers_internals.supports_attention_interface(model):
+        raise UserError("it does not use the AttentionInterface of transformers")
+    transformers_internals.set_attention_implementation(model.config, IMPLEMENTATION)
 
 
 def kernel_on(device: torch.device, dtype: torch.dtype, options: KernelOptions) -> AttentionKernel:
@@ -73,7 +71,7 @@ def attention_forward(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    documents: Documents,
+    documents: DocumentBounds,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -82,43 +80,52 @@ def attention_forward(
     position_bias: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """This has the signature of an attention function of `transformers`."""
+    """Computes one layer's attention. `transformers` calls this through `AttentionInterface`."""
     if attention_mask is not None or position_bias is not None:
-        raise UserError("it builds a mask or a bias of its own")
+        raise UserError("it builds a custom attention mask or bias")
     window = sliding_window if sliding_window and sliding_window < documents.seq_len else None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(
-        query, key, value, documents, Scores(scale, window, softcap, s_aux, dropout)
-    ), None
+    scores = Scores(scale, window, softcap, s_aux, dropout)
+    return attend(query, key, value, documents, scores), None
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scores: Scores
+    query: Tensor, key: Tensor, value: Tensor, documents: DocumentBounds, scores: Scores
 ) -> Tensor:
-    """Chooses the kernel for one layer. Whole rows go to SDPA, which picks cuDNN on Hopper."""
+    """Runs the fastest kernel. Plain causal attention goes to SDPA (cuDNN on Hopper)."""
+    if documents.cache:
+        key, value, mask = documents.cache.update(key, value, documents.positions, scores.window)
+        return _masked_attention(query, key, value, mask, scores)
     if not (documents.packed or scores.window or scores.are_modified):
         return _sdpa(query, key, value, None, scores, flash=documents.flash)
     value_width = value.shape[-1]
     width = max(query.shape[-1], value_width)
     if scores.dropout or (query.is_cuda and width > MAX_FLASH_WIDTH):
         mask = dense_mask(documents.positions, scores.window)
-        if scores.are_modified:
-            return reference_attention(query, key, value, mask, scores)
-        return _sdpa(query, key, value, mask, scores, flash=False)
+        return _masked_attention(query, key, value, mask, scores)
 
-    # The kernels need one width for all three, and on CUDA a multiple of 8 that is at least 16.
-    width = max(-(-width // 8) * 8, 16) if query.is_cuda else width
+    # The kernels need the query, the key and the value to have the same width.
+    if query.is_cuda:
+        width = max(width + -width % CUDA_WIDTH_MULTIPLE, MIN_CUDA_WIDTH)
     query, key, value = (
         t if t.shape[-1] == width else F.pad(t, (0, width - t.shape[-1]))
         for t in (query, key, value)
     )
     if query.is_cuda and (scores.are_modified or not documents.flash):
-        # Uncompiled, flex_attention would hold the whole square of the scores.
-        flex = flex_by_document if torch.compiler.is_compiling() else _compiled_flex
+        # Uncompiled, flex_attention would materialise the full score matrix.
+        flex = flex_document_attention if torch.compiler.is_compiling() else _compiled_flex
         output = flex(query, key, value, documents.positions, scores)
     else:
-        output = varlen_by_document(query, key, value, documents, scores)
+        output = varlen_attention(query, key, value, documents, scores)
     return output if width == value_width else output[..., :value_width].contiguous()
+
+
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scores: Scores
+) -> Tensor:
+    if scores.are_modified:
+        return reference_attention(query, key, value, mask, scores)
+    return _sdpa(query, key, value, mask, scores, flash=False)
 
 
 def _sdpa(
@@ -127,7 +134,7 @@ def _sdpa(
     groups = query.shape[1] // key.shape[1]
     flash = flash and query.shape[-1] == value.shape[-1] <= MAX_FLASH_WIDTH
     if groups > 1 and query.is_cuda and not flash:
-        # The memory-efficient kernel takes no grouped heads, so SDPA would use the quadratic one.
+        # The memory-efficient kernel does not support GQA, so SDPA would use the quadratic one.
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     output = F.scaled_dot_product_attention(
         query,
@@ -142,8 +149,8 @@ def _sdpa(
     return output.transpose(1, 2).contiguous()
 
 
-def varlen_by_document(
-    query: Tensor, key: Tensor, value: Tensor, documents: Documents, scores: Scores
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, documents: DocumentBounds, scores: Scores
 ) -> Tensor:
     rows, _, length, _ = query.shape
     q, k, v = (t.transpose(1, 2).flatten(0, 1).contiguous() for t in (query, key, value))
@@ -152,24 +159,14 @@ def varlen_by_document(
         settings = scores.scale, scores.window, scores.softcap
         output = cpu_varlen_attention(q, k, v, scores.sinks, bounds, *settings)[0]
     else:
-        longest = documents.max_seqlen.shape[0]
+        max_seqlen = documents.max_seqlen.shape[0]
         window = scores.window - 1 if scores.window else -1, 0
-        output = varlen_attn(
-            q,
-            k,
-            v,
-            bounds,
-            bounds,
-            longest,
-            longest,
-            scale=scores.scale,
-            window_size=window,
-            **_GQA,
-        )
+        options: dict[str, Any] = {"scale": scores.scale, "window_size": window} | _GQA
+        output = varlen_attn(q, k, v, bounds, bounds, max_seqlen, max_seqlen, **options)
     return output.unflatten(0, (rows, length))
 
 
-def flex_by_document(
+def flex_document_attention(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scores: Scores
 ) -> Tensor:
     rows, _, length, _ = query.shape
@@ -194,44 +191,43 @@ def flex_by_document(
     )
     if scores.sinks is not None:  # A sink only adds to the softmax's denominator.
         assert extras.lse is not None
-        share = torch.sigmoid(extras.lse - scores.sinks[:, None].float())
-        output = (output * share[..., None]).to(query.dtype)
+        non_sink_fraction = torch.sigmoid(extras.lse - scores.sinks[:, None].float())
+        output = (output * non_sink_fraction[..., None]).to(query.dtype)
     return output.transpose(1, 2).contiguous()
 
 
-_FLEX_FAILS_FOR: set[tuple[Any, ...]] = set()
-"""The shapes and windows for which flex attention did not compile.
-
-Other calls go on using it, because a recompute must run the same kernel as its forward pass.
-"""
+_FAILED_FLEX_CALLS: set[tuple[Any, ...]] = set()
+"""Flex attention did not compile for these shapes and windows. Other calls keep using it, because
+a recompute must run the same kernel as its forward pass."""
 
 
 def _compiled_flex(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, scores: Scores
 ) -> Tensor:
-    compiler_internals.configure()  # Each shape is a graph, and torch would allow only eight.
+    """Runs compiled flex attention, or the reference if the compilation fails."""
+    torch_internals.configure_compiler()  # Each shape needs a graph, and torch allows only 8.
     call = query.shape, key.shape, scores.window
-    if call not in _FLEX_FAILS_FOR:
+    if call not in _FAILED_FLEX_CALLS:
         try:
-            return _compile_flex()(query, key, value, positions, scores)
-        except compiler_internals.COMPILE_ERRORS as error:
+            return _compiled_flex_function()(query, key, value, positions, scores)
+        except torch_internals.compile_errors() as error:
             FAILURES["flex attention"] = describe(error)
-            _FLEX_FAILS_FOR.add(call)
+            _FAILED_FLEX_CALLS.add(call)
     return reference_attention(query, key, value, dense_mask(positions, scores.window), scores)
 
 
 @cache
-def _compile_flex() -> Any:
-    return torch.compile(flex_by_document, dynamic=False, fullgraph=True)
+def _compiled_flex_function() -> Any:
+    return torch.compile(flex_document_attention, dynamic=False, fullgraph=True)
 
 
 def _lookback(positions: Tensor, window: int | None) -> Tensor:
-    """Returns [rows, tokens]: how many earlier tokens each token sees."""
+    """Returns [rows, tokens]: the number of earlier tokens that each token attends to."""
     return positions.clamp(max=window - 1) if window else positions
 
 
 def dense_mask(positions: Tensor, window: int | None) -> Tensor:
-    """Returns [rows, 1, queries, keys], which is true where the query sees the key."""
+    """Returns [rows, 1, queries, keys], which is true where the query attends to the key."""
     index = torch.arange(positions.shape[1], device=positions.device)
     distance = index[:, None] - index
     return ((distance >= 0) & (distance <= _lookback(positions, window)[..., None]))[:, None]
@@ -240,16 +236,16 @@ def dense_mask(positions: Tensor, window: int | None) -> Tensor:
 def reference_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scores: Scores
 ) -> Tensor:
-    """Computes attention from its definition, with the whole square of the scores."""
+    """Computes attention from its definition, materialising the full score matrix."""
     groups = query.shape[1] // key.shape[1]
     logits = (query @ key.repeat_interleave(groups, 1).mT).float() * scores.scale
     if scores.softcap is not None:
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
     logits = logits.masked_fill(~mask, -torch.inf)
-    total = logits.logsumexp(-1, keepdim=True)
+    lse = logits.logsumexp(-1, keepdim=True)
     if scores.sinks is not None:
-        total = total.logaddexp(scores.sinks[:, None, None].float())
-    weights = F.dropout((logits - total).exp(), scores.dropout).to(value.dtype)
+        lse = lse.logaddexp(scores.sinks[:, None, None].float())
+    weights = F.dropout((logits - lse).exp(), scores.dropout).to(value.dtype)
     return (weights @ value.repeat_interleave(groups, 1)).transpose(1, 2).contiguous()
 
 

@@ -1,7 +1,8 @@
-"""The log-probabilities of target tokens from hidden states, without ever holding all the logits.
+"""This module computes log-probabilities from hidden states, without holding all the logits.
 
-The logits are computed a chunk of tokens at a time, and stay in the dtype of the head. Under TP
-each rank has some rows of the head, and the ranks combine two numbers for each token.
+The logits are computed for one chunk of tokens at a time, in the dtype of the head. Under
+TP each rank has some rows of the head, and the ranks exchange two numbers for each token: the
+log-sum-exp (`lse`) of their logits, and the logit of the label.
 """
 
 from dataclasses import dataclass
@@ -11,24 +12,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strategies.compiler_internals import COMPILE_ERRORS, mark_dynamic
 from strategies.grid import Group
+from strategies.kernels.failures import FAILURES, describe
 from strategies.kernels.options import LOGITS_PER_CHUNK, MAX_CHUNKS, LogitTransform
-from strategies.verify.failures import FAILURES, describe
+from strategies.token_rows import TrainedRows
+from strategies.torch_internals import compile_errors, mark_dynamic
 
 
 @dataclass(frozen=True)
 class Head:
-    """This rank's part of the model's output layer."""
-
-    weight: Tensor
-    """Shape [this rank's vocabulary ids, width]."""
+    weight: Tensor  # The shape is [this rank's vocabulary ids, width].
     vocab_size: int
     first_id: int = 0
-    group: Group | None = None
-    """The ranks that hold the other ids. They all call with the same hidden states and labels."""
+    group: Group | None = None  # All ranks of this TP group must pass the same states and labels.
     transform: LogitTransform = LogitTransform()
     compiled: bool = False
+    rows: TrainedRows | None = None  # These take the place of some rows of a frozen `weight`.
+
+    @property
+    def trained(self) -> Tensor:
+        """Returns the tensor that gets the head's gradient."""
+        return self.rows.values if self.rows else self.weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden @ self.weight.T
+        if self.rows:
+            logits[:, self.rows.ids] = hidden @ self.rows.values.T
+        return logits
 
 
 def token_logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
@@ -37,17 +47,18 @@ def token_logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
     The backward pass computes the logits again, so any function of the result has a gradient.
     Under TP the gradient of `hidden` is this rank's part, and the caller sums it.
     """
-    return _TokenLogprobs.apply(hidden, head.weight, labels, head)
+    return _TokenLogprobs.apply(hidden, head.trained, labels, head)
 
 
 def summed_logprobs(hidden: Tensor, head: Head, labels: Tensor, expected_grad: float) -> Tensor:
     """Returns `token_logprobs(...).sum()`, and computes the logits only once.
 
-    Every token has the same weight in a sum, so the forward pass can make the gradients while it
-    has the logits. It makes them for `expected_grad`, which keeps fp16 in range, and the backward
-    pass corrects them for the gradient that arrives. Until then it holds a gradient of the head.
+    Every token has the same weight in a sum, so the forward pass can compute the gradients while it
+    has the logits. It assumes that the sum's gradient will be `expected_grad`. The gradients
+    then have their final scale from the start, and do not overflow or underflow in fp16. These
+    results stay in memory until the backward pass, which rescales them to the actual gradient.
     """
-    return _SummedLogprobs.apply(hidden, head.weight, labels, head, expected_grad)
+    return _SummedLogprobs.apply(hidden, head.trained, labels, head, expected_grad)
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -88,15 +99,22 @@ def _in_chunks(
     count = min(len(labels) * head.vocab_size // (ranks * LOGITS_PER_CHUNK) + 1, MAX_CHUNKS)
     grads = [None] * count if grad is None else grad.tensor_split(count)
     columns = (labels - head.first_id).tensor_split(count)
+    chunks = zip(hidden.tensor_split(count), columns, grads, strict=True)
     logprobs, d_hidden, d_weight = [], [], None
-    for rows, own_columns, own_grad in zip(hidden.tensor_split(count), columns, grads, strict=True):
-        # torch.compile would compile again for a chunk of no row or one.
+    for rows, chunk_columns, chunk_grad in chunks:
+        # torch.compile would compile again for a chunk of 0 or 1 rows.
         passes = _fused_passes if head.compiled and len(rows) > 1 else _eager_passes
-        found, d_logits = passes(rows @ head.weight.T, own_columns, own_grad, head)
-        logprobs.append(found)
+        chunk_logprobs, d_logits = passes(head.logits(rows), chunk_columns, chunk_grad, head)
+        logprobs.append(chunk_logprobs)
         if d_logits is not None:
-            d_hidden.append(d_logits @ head.weight)
-            if head.weight.requires_grad and d_weight is None:
+            if head.rows:
+                d_trained = d_logits[:, head.rows.ids]
+                d_frozen = d_logits.index_fill_(1, head.rows.ids, 0) @ head.weight
+                d_hidden.append(d_frozen.addmm_(d_trained, head.rows.values))
+                d_logits = d_trained
+            else:
+                d_hidden.append(d_logits @ head.weight)
+            if head.trained.requires_grad and d_weight is None:
                 d_weight = d_logits.T @ rows
             elif d_weight is not None:
                 d_weight.addmm_(d_logits.T, rows)
@@ -107,18 +125,20 @@ def _in_chunks(
 def _fused_passes(
     logits: Tensor, columns: Tensor, grad: Tensor | None, head: Head
 ) -> tuple[Tensor, Tensor | None]:
-    """One compiled kernel reads the logits, and a second overwrites them with their gradient."""
-    lse, target = _compiled(_row_sums)(logits, columns, head.transform)
-    lse, target = _over_ranks(lse, target, head.group)
+    """Returns a chunk's log-probabilities. Given `grad`, it turns `logits` into their gradient."""
+    lse, target = _compiled(_lse_and_label_logits)(logits, columns, head.transform)
+    lse, target = _combine_over_tp(lse, target, head.group)
     if grad is None:
         return target - lse, None
     _compiled(_overwrite_with_gradient)(logits, columns, lse, grad, head.transform)
     return target - lse, logits
 
 
-def _row_sums(logits: Tensor, columns: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+def _lse_and_label_logits(
+    logits: Tensor, columns: Tensor, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
     values = _transformed(logits, transform)
-    return values.logsumexp(1), _at_own_columns(values, columns)
+    return values.logsumexp(1), _label_logits(values, columns)
 
 
 def _overwrite_with_gradient(
@@ -132,7 +152,7 @@ def _overwrite_with_gradient(
 
 @cache
 def _compiled(function: Any) -> Any:
-    """The number of rows may change from call to call without another compilation."""
+    """Compiles a function for any number of rows. If compiling fails, it runs eagerly."""
     compiled = torch.compile(function, dynamic=False, fullgraph=True)
 
     def call(*arguments: Any) -> Any:
@@ -141,7 +161,7 @@ def _compiled(function: Any) -> Any:
             try:
                 # Detached views hide from torch.compile which tensors are slices of larger ones.
                 return compiled(*(mark_dynamic(tensor.detach()) for tensor in tensors), transform)
-            except COMPILE_ERRORS as error:
+            except compile_errors() as error:
                 FAILURES["compiled layers"] = describe(error)
         return function(*arguments)
 
@@ -155,14 +175,14 @@ def _eager_passes(
     dtype, values = logits.dtype, _transformed(logits, head.transform)
     del logits
     slope = _slope(values, head.transform)
-    target, highest = _at_own_columns(values, columns), values.amax(1)
+    target, highest = _label_logits(values, columns), values.amax(1)
     errors = values.sub_(highest[:, None]).exp_()
-    lse, target = _over_ranks(errors.sum(1).log_() + highest, target, head.group)
+    lse, target = _combine_over_tp(errors.sum(1).log_() + highest, target, head.group)
     if grad is None:
         return target - lse, None
-    is_own, column = _own_columns(errors, columns)
+    is_local, column = _local_columns(errors, columns)
     errors.mul_((-grad * (highest - lse).exp())[:, None])
-    errors.scatter_add_(1, column, (grad * is_own)[:, None])
+    errors.scatter_add_(1, column, (grad * is_local)[:, None])
     if head.transform != LogitTransform():
         errors.mul_(slope)
     return target - lse, errors.to(dtype)
@@ -181,18 +201,18 @@ def _slope(values: Tensor, transform: LogitTransform) -> Tensor | float:
     return scale if softcap is None else values.square().mul_(-scale / softcap**2).add_(scale)
 
 
-def _own_columns(values: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns which labels this rank holds, and an index that is in range for the others too."""
-    is_own = (columns >= 0) & (columns < values.shape[1])
-    return is_own, (columns * is_own)[:, None]
+def _local_columns(values: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns which labels this rank holds, and each label's column, which is 0 for the others."""
+    is_local = (columns >= 0) & (columns < values.shape[1])
+    return is_local, (columns * is_local)[:, None]
 
 
-def _at_own_columns(values: Tensor, columns: Tensor) -> Tensor:
-    is_own, column = _own_columns(values, columns)
-    return values.gather(1, column)[:, 0] * is_own
+def _label_logits(values: Tensor, columns: Tensor) -> Tensor:
+    is_local, column = _local_columns(values, columns)
+    return values.gather(1, column)[:, 0] * is_local
 
 
-def _over_ranks(lse: Tensor, target: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
+def _combine_over_tp(lse: Tensor, target: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
     if not group or group.size == 1:
         return lse, target
     all_lse, targets = group.all_gather(torch.stack([lse, target])[None]).unbind(1)

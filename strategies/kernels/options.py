@@ -1,11 +1,11 @@
-"""Which fast paths a run uses. The defaults are the plain paths of torch and `transformers`."""
+"""This module says which fast paths a run uses. It does not import torch."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 LOGITS_PER_CHUNK, MAX_CHUNKS = 2**23, 8
-"""The fused loss uses few chunks, because each reads and rounds the head's whole gradient."""
+"""The fused loss uses few chunks, as each chunk reads and rounds the head's whole gradient."""
 
 AttentionKernel = Literal["transformers", "sdpa", "varlen", "flex"]
 FastPath = Literal[
@@ -14,7 +14,7 @@ FastPath = Literal[
 
 
 class LogitTransform(NamedTuple):
-    """What a model does to its head's output `x`: `softcap * tanh(scale * x / softcap)`."""
+    """A model's logits, given its head's output `x`, are `softcap * tanh(scale * x / softcap)`."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -22,26 +22,22 @@ class LogitTransform(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelOptions:
-    fused_loss: LogitTransform | None = None
-    """The head and the loss run as one operation. It is None where they run apart."""
-    fused_attention: bool = False
-    """Attention is one call that takes the documents' bounds and the window, and needs no mask."""
-    grouped_experts: bool = False
+    """These options select fast paths. By default, plain torch and `transformers` code runs."""
+
+    fused_loss: LogitTransform | None = None  # If set, the head, transform and loss are fused.
+    fused_attention: bool = False  # Attention gets document bounds and a window, not a mask.
+    grouped_experts: bool = False  # All experts of a layer run in one grouped matmul.
     compile: bool = False
     fp8: bool = False
 
-    # These facts about the model and the data decide how the fast paths run.
-    packed: bool = False
-    """Some rows hold several documents."""
-    windowed: bool = False
-    """Some layers have a sliding window."""
-    modifies_scores: bool = False
-    """The attention scores have a soft cap or sinks."""
-    has_dropout: bool = True
-    """The forward pass draws random numbers."""
+    # These properties of the model and the data decide how the fast paths run.
+    packed: bool = False  # Some rows hold several documents.
+    windowed: bool = False  # Some layers have a sliding window.
+    modifies_scores: bool = False  # The attention scores have a soft cap or sinks.
+    has_dropout: bool = True  # The forward pass draws random numbers.
 
     def attention_kernel(self, *, cuda: bool, flash: bool) -> AttentionKernel:
-        """`flash` says that the GPU and the dtype suit FlashAttention: Ampere or later, 16 bits."""
+        """Returns the kernel that attention uses. `flash` says that FlashAttention is supported."""
         if not self.fused_attention:
             return "transformers"
         if not (self.packed or self.windowed or self.modifies_scores):
@@ -49,7 +45,7 @@ class KernelOptions:
         return "flex" if cuda and (self.modifies_scores or not flash) else "varlen"
 
     def fast_paths(self, attention: AttentionKernel) -> list[FastPath]:
-        """Returns those that are in use, each of which has to pass its check on the device."""
+        """Returns the fast paths in use. Each of them must pass a check on the device."""
         used: dict[FastPath, bool] = {
             "varlen attention": attention == "varlen",
             "flex attention": attention == "flex",

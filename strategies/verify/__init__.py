@@ -1,1 +1,1 @@
-"""Checks that a fast path gives the numbers of its reference."""
+"""This package checks parallelisms and fast paths against plain reference computations."""

@@ -1,12 +1,13 @@
-"""Trying each fast path on this process's device, against its reference on a small input.
+"""This module checks each fast path on this process's device against a reference.
 
-The check of a model family runs in fp32 on a CPU, so it says nothing about a CUDA kernel. These
-checks compare outputs and gradients. Each runs once in a process, and needs no other rank.
+The parity check of a model runs in fp32 on a CPU, so it says nothing about CUDA kernels. The checks
+here compare outputs and gradients on small inputs. Each runs once per process, without other ranks.
 """
 
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import get_args
 
@@ -15,28 +16,29 @@ import torch.nn.attention
 import torch.nn.functional as F
 from torch import Tensor
 
-from strategies import compiler_internals
-from strategies.batch import Documents
+from strategies import torch_internals
+from strategies.batch import DocumentBounds
 from strategies.kernels import attention
 from strategies.kernels.attention import Scores
+from strategies.kernels.failures import FAILURES, describe
 from strategies.kernels.logprobs import Head, summed_logprobs, token_logprobs
 from strategies.kernels.options import FastPath, LogitTransform
-from strategies.verify.failures import FAILURES, describe
 
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-"""The error that is allowed, relative to the norm. fp32 may use TF32. A mistake gives about 1."""
+"""This error is allowed, relative to the norm. fp32 may run as TF32. A bug gives about 1."""
 DOCUMENT_LENGTHS = ((150, 3, 103), (256,))
 NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute")}
-"""By compute capability: torch's name for a FlashAttention, and the module that provides it."""
+"""This maps a compute capability to torch's name for its FlashAttention, and to the module."""
 Function = Callable[..., Tensor]
+Shapes = Sequence[tuple[int, ...]]
 
 
-class _Differs(Exception):
+class _Mismatch(Exception):
     pass
 
 
 def check_kernels(device: torch.device, *, compile: bool = True) -> dict[str, str | None]:
-    """Maps each fast path that suits the device to None if it is right, and else to the reason."""
+    """Maps each fast path that applies to the device to why it failed, or to None if it passed."""
     dtype = torch.float32
     if device.type == "cuda":
         dtype = torch.bfloat16 if attention.has_flash(device, torch.bfloat16) else torch.float16
@@ -53,16 +55,16 @@ def check_kernels(device: torch.device, *, compile: bool = True) -> dict[str, st
 def failing(
     paths: Iterable[FastPath], device: torch.device, dtype: torch.dtype
 ) -> dict[FastPath, str]:
-    """Returns those of the paths that must not be used here, each with the reason."""
+    """Checks the fast paths, and returns those that failed, each with the reason."""
     paths = list(paths)
     for path in paths:
-        if reason := _why_not(path, device, dtype):
+        if reason := _failure_reason(path, device, dtype):
             FAILURES[path] = reason
     return {path: FAILURES[path] for path in paths if path in FAILURES}
 
 
 @cache
-def _why_not(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | None:
+def _failure_reason(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | None:
     checks: dict[FastPath, Callable[[torch.device, torch.dtype], None]] = {
         "varlen attention": _check_varlen,
         "flex attention": partial(_check_attention, modified=True),
@@ -72,7 +74,7 @@ def _why_not(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | 
     }
     try:
         checks[path](device, dtype)
-    except _Differs as error:
+    except _Mismatch as error:
         return str(error)
     except Exception as error:
         return describe(error)
@@ -80,13 +82,9 @@ def _why_not(path: FastPath, device: torch.device, dtype: torch.dtype) -> str | 
 
 
 def _compare(
-    fast: Function,
-    reference: Function,
-    shapes: Sequence[tuple[int, ...]],
-    device: torch.device,
-    dtype: torch.dtype,
+    fast: Function, reference: Function, shapes: Shapes, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Gives both functions the same random inputs, the reference in fp32."""
+    """Raises `_Mismatch` unless `fast` in `dtype` matches `reference` in fp32 on random inputs."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
@@ -98,15 +96,15 @@ def _compare(
         return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
 
     pairs = zip(results(fast, dtype), results(reference, torch.float32), strict=True)
-    for number, (found, expected) in enumerate(pairs):
-        error = ((found.float() - expected).norm() / expected.norm()).item()
+    for number, (actual, expected) in enumerate(pairs):
+        error = ((actual.float() - expected).norm() / expected.norm()).item()
         if not error <= TOLERANCE[dtype]:
             what = "gradient" if number else "output"
-            raise _Differs(f"its {what} differs from the reference by {error:.0%}")
+            raise _Mismatch(f"its {what} differs from the reference by {error:.0%}")
 
 
 def _check_varlen(device: torch.device, dtype: torch.dtype) -> None:
-    """Where a newer FlashAttention is installed and passes the check, it stays in use."""
+    """Checks varlen attention, and activates a newer FlashAttention if one passes the check."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     name, module = NEWER_FLASH.get(major, ("", ""))
     if name and importlib.util.find_spec(module.partition(".")[0]):
@@ -117,15 +115,15 @@ def _check_varlen(device: torch.device, dtype: torch.dtype) -> None:
         if torch.nn.attention.current_flash_attention_impl():
             torch.nn.attention.restore_flash_attention_impl()
     _check_attention(device, dtype, modified=False)
-    if device.type == "cpu":  # There the same kernel also handles soft caps and sinks.
+    if device.type == "cpu":  # The CPU kernel also handles soft caps and sinks.
         _check_attention(device, dtype, modified=True)
 
 
 def _check_attention(device: torch.device, dtype: torch.dtype, *, modified: bool) -> None:
     rows = [torch.cat([torch.arange(length) for length in row]) for row in DOCUMENT_LENGTHS]
     positions = torch.stack(rows)
-    documents = Documents.of(positions, positions.shape[1], packed=True).to(device)
-    documents = documents.with_flash(attention.has_flash(device, dtype))
+    documents = DocumentBounds.of(positions, positions.shape[1], packed=True).to(device)
+    documents = replace(documents, flash=attention.has_flash(device, dtype))
     shapes = [(len(rows), heads, positions.shape[1], 64) for heads in (4, 2, 2)]
 
     def scores(window: int | None, sinks: Sequence[Tensor]) -> Scores:
@@ -139,7 +137,8 @@ def _check_attention(device: torch.device, dtype: torch.dtype, *, modified: bool
         return attention.reference_attention(q, k, v, mask, scores(window, sinks))
 
     inputs = [*shapes, (4,)] if modified else shapes
-    for window in (5,) if modified else (5, None):
+    windows = [5] if modified else [5, None]
+    for window in windows:
         _compare(partial(fast, window), partial(reference, window), inputs, device, dtype)
 
 
@@ -169,12 +168,12 @@ def _check_experts(device: torch.device, dtype: torch.dtype) -> None:
 
     def reference(tokens: Tensor, weights: Tensor) -> Tensor:
         pairs = zip(tokens.split(counts), weights, strict=True)
-        return torch.cat([own @ weight.T for own, weight in pairs])
+        return torch.cat([expert_tokens @ weight.T for expert_tokens, weight in pairs])
 
     _compare(fast, reference, [(sum(counts), 32), (len(counts), 48, 32)], device, dtype)
 
 
 def _check_compiler(device: torch.device, dtype: torch.dtype) -> None:
-    """The loss has reductions, a gather and a write in place, so it tries most of the compiler."""
-    compiler_internals.configure()
+    """Checks the compiler on the loss, which has reductions, a gather and an in-place write."""
+    torch_internals.configure_compiler()
     _check_loss(device, dtype, compiled=True)

@@ -1,7 +1,14 @@
 import pytest
 
 from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support import fork_server
 from tests.support.drivers import Undisturbed, driver
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    with fork_server.serving():
+        yield
 
 
 @pytest.fixture

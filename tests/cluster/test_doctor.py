@@ -1,8 +1,7 @@
-"""`doctor` on real raylets, both sound ones and ones whose workers a test has made faulty."""
+"""These tests run `doctor` on real raylets, with healthy workers and with faulty ones."""
 
 import json
 import logging
-from pathlib import Path
 
 import psutil
 import pytest
@@ -11,10 +10,8 @@ from moto.server import ThreadedMotoServer
 from orchestrator.cli.main import main
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.embedded import EmbeddedCluster
-from orchestrator.config.places import place
+from orchestrator.common.storage import as_path
 from tests.support.drivers import attached, driver, is_alive, wait_until
-
-PLANTED = Path(__file__).parents[1] / "support/planted"
 
 
 def test_the_embedded_cluster_passes_and_nothing_is_left(tmp_path):
@@ -38,13 +35,13 @@ def bucket(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "test")
-    (bucket := place("s3://doctor")).fs.mkdirs("doctor", exist_ok=True)
+    (bucket := as_path("s3://doctor")).fs.mkdirs("doctor", exist_ok=True)
     yield bucket
     server.stop()
 
 
 def test_each_planted_fault_is_named_and_the_rest_is_checked(tmp_path, monkeypatch, capsys, bucket):
-    monkeypatch.syspath_prepend(PLANTED)
+    monkeypatch.setenv("IMPORT_IN_WORKERS", "tests.support.faulty_gpus")
     monkeypatch.setenv("PLANTED_FAULTS", str(faults := tmp_path / "faults.json"))
     keys = ["cluster.device=cpu", "run.dir=s3://doctor/run", "cluster.network_gbps=100000"]
     with EmbeddedCluster() as cluster:
@@ -56,6 +53,7 @@ def test_each_planted_fault_is_named_and_the_rest_is_checked(tmp_path, monkeypat
             status = main(["doctor", "--json", *keys])
             found = json.loads(capsys.readouterr().out)
             checks = found["checks"]
+            assert checks["cluster"]["status"] == "ok", found["problems"]
             pids = [row["pid"] for row in checks["gpus"]["measurements"]]
             wait_until(lambda: not any(map(psutil.pid_exists, pids)), "the workers to end")
             wait_until(lambda: sum(ray_internals.free_gpus().values()) == 4, "free GPUs")

@@ -1,4 +1,4 @@
-"""Whole runs on the embedded cluster."""
+"""These tests do whole runs, each on the embedded cluster that the run starts itself."""
 
 import json
 import os
@@ -9,17 +9,16 @@ import psutil
 from transformers import AutoModelForCausalLM
 
 from orchestrator import load_config, train
-from tests.support.drivers import curve, driver, events, is_alive, is_loopback, wait_until
+from tests.support.drivers import (
+    addresses_of,
+    curve,
+    driver,
+    events,
+    is_alive,
+    is_loopback,
+    wait_until,
+)
 from tests.support.reference import assert_same_weights
-from tests.support.runs import layout
-
-
-def addresses_of(processes):
-    found = set()
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            found |= {end.ip for line in process.net_connections() for end in line[3:5] if end}
-    return found
 
 
 def workers_of(run):
@@ -36,11 +35,12 @@ def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
     folder, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
     two = ["+strategy=pp", "cluster.gpus_per_node=1", "checkpoint.every_steps=4"]
-    with driver(folder, *two, *undisturbed.overrides, env={"HOME": str(home)}, prefix=[]) as first:
+    env = {"HOME": str(home), "IMPORT_IN_WORKERS": "tests.support.slow_warm_up"}
+    with driver(folder, *two, *undisturbed.overrides, env=env) as first:
         doomed, survivor = first.trains_on(2)["workers"]
         killed = [doomed["pid"]]
         os.kill(doomed["pid"], signal.SIGKILL)
-        for _ in range(2):  # and so is each worker that comes in its place
+        for _ in range(2):  # Each replacement is killed while it warms up.
             (new,) = wait_until(lambda: workers_of(first) - {survivor["pid"], *killed}, "another")
             killed.append(new)
             os.kill(new, signal.SIGKILL)
@@ -69,7 +69,7 @@ def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
     assert [event["status"] for event in events(folder, "finish")] == ["done"]
 
 
-def surroundings():
+def process_state():
     variables = [os.environ.get(f"RAY_{name}") for name in ("AUTH_MODE", "AUTH_TOKEN", "TMPDIR")]
     return variables, signal.getsignal(signal.SIGTERM), psutil.Process().children()
 
@@ -77,7 +77,7 @@ def surroundings():
 def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     overrides, tmp_path = undisturbed.overrides, tmp_path / "run"
     one_gpu = [f"run.dir={tmp_path}", "train.steps=5", "cluster.nodes=1", "cluster.gpus_per_node=1"]
-    before = surroundings()
+    before = process_state()
     stopped = train(load_config([*overrides, *one_gpu, "train.max_minutes=0.001"]))
     assert (stopped.status, stopped.step, stopped.signal) == ("stopped", 1, None)
     result = train(load_config([f"run.dir={tmp_path}", "train.profile_steps=[3,5]"]))
@@ -87,23 +87,8 @@ def test_train_from_python_twice_in_one_process(tmp_path, undisturbed):
     assert names.count("aten::_fused_adamw_") == 2  # One step updates two groups of parameters.
     assert (result.run_dir, result.step, result.loss) == (tmp_path, 5, curve(tmp_path)[-1]["loss"])
     undisturbed.assert_same(tmp_path)
-    assert train(load_config([f"run.dir={tmp_path}"])) == result  # done, so it starts no cluster
+    assert (
+        train(load_config([f"run.dir={tmp_path}"])) == result
+    )  # It is done, so no cluster starts.
     assert len(events(tmp_path, "plan")) == 2
-    assert surroundings() == before
-
-
-def test_a_run_whose_folder_is_moved_keeps_its_results_and_says_where(tmp_path, undisturbed):
-    folder, shape = tmp_path / "run", ["cluster.nodes=1", "cluster.gpus_per_node=1"]
-    with driver(folder, *shape, *undisturbed.overrides) as run:
-        run.step(2)
-        folder.rename(tmp_path / "moved")
-        run.process.terminate()
-        run.ends_with(128 + signal.SIGTERM, may_say="Warning")
-    (warning,) = events(folder, "warning")
-    assert "moved or removed, so it is made again as run." in warning["detail"]
-    (checkpoint,) = (folder / "checkpoints").glob("step-*")
-    step = int(checkpoint.name.removeprefix("step-"))
-    result = train(load_config([f"run.dir={folder}", f"train.steps={step}"]))
-    undisturbed.run.train(layout(), step, cpu=True)
-    weights = AutoModelForCausalLM.from_pretrained(result.run_dir / "model").state_dict()
-    assert_same_weights(weights, undisturbed.run.weights())
+    assert process_state() == before

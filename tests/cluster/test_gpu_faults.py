@@ -21,30 +21,30 @@ def cluster(faults):
 
 
 def test_gpu_errors_cost_a_recovery_and_a_bug_ends_the_run_saved(start, faults, undisturbed):
-    def plant(name, text="once"):
-        (draft := faults.with_name("draft")).write_text(text)
-        draft.rename(faults / name)
+    def inject(name, text="once"):
+        (temporary := faults.with_name("temporary")).write_text(text)
+        temporary.rename(faults / name)
 
     def recovered(number):
         run.event("failure", number)
         run.step(len(curve(run.folder)) + 2)
         return {worker["pid"] for worker in run.trains_on(2)["workers"]}
 
-    settings = "strategy=zero1", "elastic.max_gpus=2", "train.loss=tests.support.paced:faulty"
+    settings = "strategy=zero1", "elastic.max_gpus=2", "train.callbacks=tests.support.paced:Faulty"
     with start(*undisturbed.overrides, *settings) as run:
         first = {worker["pid"] for worker in run.trains_on(2)["workers"]}
-        plant("cublas_oom.0")
+        inject("cublas_oom.0")
         assert recovered(1) == first, "running out of memory keeps the processes"
-        plant("nccl_oom.1")
+        inject("nccl_oom.1")
         assert recovered(2) == first
 
-        plant("ecc.0", "always")  # Ray hands the lowest free GPU out first, so it comes back
+        inject("ecc.0", "always")  # Ray assigns the lowest free GPU, so GPU 0 is used again.
         run.event("gpu_left_out")
         later = recovered(4)
         assert len(later & first) == 1, "only the faulty GPU's process is replaced"
 
-        plant("assert.2", "alone")  # it follows the first assert, with no step between
-        plant("assert.1", "always")
+        inject("assert.2", "alone")  # This follows the first assert, with no step between.
+        inject("assert.1", "always")
         run.ends_with(1, may_say="Traceback")
 
     failures = events(run.folder, "failure")
@@ -55,7 +55,7 @@ def test_gpu_errors_cost_a_recovery_and_a_bug_ends_the_run_saved(start, faults, 
     assert [event["gpu"] for event in events(run.folder, "gpu_left_out")] == ["0"]
     assert not events(run.folder, "node_left_out")
     assert {event["source"] for event in events(run.folder, "restore")} == {"memory"}
-    assert "on another GPU too" in run.output and "in faulty" in run.output
+    assert "on another GPU too" in run.output and "in mid_step" in run.output
 
     (saved,) = events(run.folder, "checkpoint")
     assert saved["step"] >= events(run.folder, "restore")[-1]["step"] > 0

@@ -1,4 +1,7 @@
-"""The main job as a user first meets it: from a wheel, in another folder."""
+"""These tests run the main job as a new user would: from a wheel, outside the repository.
+
+Its processes start in the ordinary way, and not from the fork server.
+"""
 
 import re
 import shutil
@@ -23,6 +26,8 @@ def run(tmp_path_factory):
     subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(site := folder / "site")
     env = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "", "CUDA_VISIBLE_DEVICES": ""}
+    (folder / "home").mkdir()
+    env |= {"HOME": str(folder / "home"), "FORK_SERVER": ""}
     prefix = [*STRACE, folder / "trace"] if shutil.which("strace") else []
     overrides = "+strategy=dp_pp_tp_zero1", "cluster.gpus_per_node=1", "train.steps=12"
     with driver(folder / "run", *overrides, env=env, prefix=prefix) as run:
@@ -34,9 +39,12 @@ def test_the_main_job_from_a_wheel(run):
     site = run.folder.with_name("site")
     packages = {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")}
     assert packages == {"orchestrator", "strategies"}
-    assert list(site.glob("strategies/__pycache__/pipeline.*")), "the workers ran another copy"
+    assert list(site.glob("orchestrator/cluster/__pycache__/runtime.*")), (
+        "the workers ran another copy"
+    )
     assert "with ZeRO-1, on 2 virtual GPUs" in run.output and "random weights" in run.output
     assert curve(run.folder)[-1]["loss"] < curve(run.folder)[0]["loss"] - 2
+    assert list(run.folder.with_name("home").iterdir()) == []
     generate = pipeline("text-generation", run.folder / "model")
     assert len(generate("The ", max_new_tokens=8, do_sample=False)[0]["generated_text"]) > 4
 

@@ -1,4 +1,4 @@
-"""Ray Jobs, the dashboard and Prometheus, on a head with a token and no GPU."""
+"""These tests cover Ray Jobs, the dashboard and Prometheus, on a head with a token and no GPU."""
 
 import json
 import os
@@ -16,12 +16,15 @@ import pytest
 from orchestrator.cli.main import main
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.embedded import EmbeddedCluster
-from orchestrator.cluster.gauges import MEANINGS
-from tests.cluster.test_embedded import addresses_of
+from orchestrator.cluster.metrics import DESCRIPTIONS
 from tests.support import paced
-from tests.support.drivers import curve, driver, events, is_loopback, wait_until
+from tests.support.drivers import addresses_of, curve, driver, events, is_loopback, wait_until
 
 SHIPPED = "\nimport orchestrator\nassert '_ray_pkg_' in orchestrator.__file__\n"
+LOSS = """import torch.nn.functional as F
+def loss(logits, labels):
+    return F.cross_entropy(logits.mT, labels, reduction="sum"), (labels != -100).sum()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +39,16 @@ def fetch(cluster, url, data=None):
         return answer.read().decode()
 
 
-def ask(cluster, path, data=None):
+def get_json(cluster, path, data=None):
     return json.loads(fetch(cluster, cluster.dashboard + path, data))
 
 
 def listed(cluster, what):
-    return ask(cluster, f"/api/v0/{what}?detail=1&limit=10000")["data"]["result"]["result"]
+    return get_json(cluster, f"/api/v0/{what}?detail=1&limit=10000")["data"]["result"]["result"]
 
 
 def our_metrics(cluster):
-    port = ask(cluster, "/api/prometheus/sd")[0]["targets"][0]
+    port = get_json(cluster, "/api/prometheus/sd")[0]["targets"][0]
     text = fetch(cluster, f"http://{port}/metrics")
     found = re.findall(r'^ray_orchestrator_(\w+)\{.*run="run".*\} (.+)', text, re.M)
     return {name: float(value) for name, value in found}
@@ -56,39 +59,44 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
     work.mkdir()
     shutil.copy(paced.__file__, work / "mine.py")
     (tmp_path / "mine.py").write_text((work / "mine.py").read_text() + SHIPPED)
+    for place in (work, tmp_path):
+        (place / "my_loss.py").write_text(LOSS)
     main_job = ["+strategy=dp_pp_tp_zero1", "cluster.gpus_per_node=2", *undisturbed.overrides]
-    own = ["train.loss=mine:loss", f"submit.address={cluster.dashboard}", "submit.env.KEY=007"]
+    custom = ["train.loss=my_loss:loss", "train.callbacks=[mine:Paced]"]
+    custom += [f"submit.address={cluster.dashboard}", "submit.env.KEY=007"]
     with driver(
-        folder, *main_job, *own, env=cluster.environment, command="submit", prefix=[]
+        folder, *main_job, *custom, env=cluster.environment, command="submit", prefix=[]
     ) as run:
         run.until(lambda: "tokens/s" in run.output, "the job's log shows a step")
-        (job,) = ask(cluster, "/api/jobs/")
+        (job,) = get_json(cluster, "/api/jobs/")
         assert job["runtime_env"]["env_vars"] == {"RAY_JOB_STOP_WAIT_TIME_S": "120", "KEY": "007"}
 
         workers = [a for a in listed(cluster, "actors") if a["class_name"] == "Worker"]
         assert all(re.fullmatch(r"orchestrator/run/\w+/worker-[01]", a["name"]) for a in workers)
-        seats = {
+        assignments = {
             "rank {rank}: replica {dp}, stage {pp}, TP {tp}".format(**worker): worker["pid"]
             for worker in run.event("plan")["workers"]
         }
         assert {a["repr_name"]: (a["pid"], a["state"]) for a in workers} == {
-            f"Hired as {seat}": (pid, "ALIVE") for seat, pid in seats.items()
+            f"Started as {assignment}": (pid, "ALIVE") for assignment, pid in assignments.items()
         }
 
         def running():
-            tasks = ask(
+            tasks = get_json(
                 cluster,
                 "/api/v0/tasks?filter_keys=state&filter_predicates=%3D&filter_values=RUNNING",
             )
             return {task["name"] for task in tasks["data"]["result"]["result"]}
 
         wait_until(
-            lambda: running() >= {f"training as {seat}" for seat in seats}, "the states", pause=1
+            lambda: running() >= {f"training as {assignment}" for assignment in assignments},
+            "the states",
+            pause=0.5,
         )
         wait_until(
-            lambda: our_metrics(cluster).keys() == MEANINGS.keys() - {"eval_loss"},
+            lambda: our_metrics(cluster).keys() == DESCRIPTIONS.keys() - {"eval_loss"},
             "metrics",
-            pause=1,
+            pause=0.5,
         )
         metrics = our_metrics(cluster)
         assert metrics["loss"] in [line["loss"] for line in curve(folder)]
@@ -96,7 +104,7 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
         assert all(map(is_loopback, addresses_of(psutil.Process().children(recursive=True))))
         wait_until((folder / "report.html").exists, "a report of the running run")
 
-        ask(cluster, f"/api/jobs/{job['submission_id']}/stop", b"")
+        get_json(cluster, f"/api/jobs/{job['submission_id']}/stop", b"")
         run.ends_with(128 + signal.SIGTERM)
     saved = curve(folder)[-1]["step"]
     assert (
@@ -105,7 +113,7 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
     assert "KEY" not in (folder / "config.yaml").read_text() and "\x1b" not in run.output
 
     uploaded = Path(re.search(r"path: (\S+_ray_pkg_\w+)", (folder / "config.yaml").read_text())[1])
-    shutil.rmtree(uploaded, ignore_errors=True)  # as Ray does sooner or later
+    shutil.rmtree(uploaded, ignore_errors=True)  # Ray removes the upload sooner or later.
     ray = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", cluster.dashboard]
     job = ["python", "-m", "orchestrator", f"run.dir={folder}", f"train.steps={saved + 3}"]
     env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | cluster.environment
@@ -116,7 +124,7 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
         text=True,
         check=False,
     )
-    assert again.returncode == 0 and f"Going on from step {saved} " in again.stdout, again.stdout
+    assert again.returncode == 0 and f"Continuing from step {saved} " in again.stdout, again.stdout
     assert len(curve(folder)) == saved + 3 and (folder / "model/model.safetensors").exists()
     undisturbed.assert_same(folder)
 

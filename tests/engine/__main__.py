@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.engine.without_ray import run_engine_tests
+from tests.support.without_ray import run_engine_tests
 
 if __name__ == "__main__":
     sys.exit(run_engine_tests(sys.argv[1:]))

@@ -1,14 +1,14 @@
-"""The step as a GPU runs it by default: bf16, packed rows, every fast path, and Inductor.
+"""These tests run a GPU's default step: bf16, packed rows, every fast path, and Inductor.
 
-The other tests of layouts are in fp32, where CUDA has no FlashAttention. Only
-`python -m benchmarks.gpu` collects this file, and its rehearsal leaves Inductor out.
+The other tests of layouts use fp32, for which CUDA has no FlashAttention. Only `python -m
+benchmarks.gpu` collects this file, and its rehearsal on a CPU skips Inductor.
 """
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.engine.trainer import ControlFlags, Trainer
 from strategies.verify.kernels import check_kernels
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_curve, single_process
@@ -49,12 +49,12 @@ def test_every_fast_path_passes_its_check_on_the_device():
     assert reasons == dict.fromkeys(reasons)
 
 
-def _train(grid, job):
+def _train(grid, spec):
     _choose_backend(grid)
-    trainer = Trainer(job, grid)
+    trainer = Trainer(spec, grid)
     trainer.restore(None)
     checked = counters["stats"]["unique_graphs"]
-    metrics = [trainer.step(Requests())[0] for _ in range(3)]
+    metrics = [trainer.step(ControlFlags())[0] for _ in range(3)]
     return metrics, trainer.fallback.dropped, counters["stats"]["unique_graphs"] - checked
 
 
@@ -62,13 +62,13 @@ def _train(grid, job):
     ("family", "fields"), CASES, ids=[f"{name}: {layout(2, **fields)}" for name, fields in CASES]
 )
 def test_the_tuned_step_tracks_fp32(tmp_path, family, fields):
-    # Packing changes the balancing loss, which belongs to a row.
+    # Packing changes the balancing loss, which is computed per row.
     changes = {"router_aux_loss_coef": 0.0} if family == "mixtral" else {}
     model = save_model(tmp_path / "m", family, **SIZES, **changes)
     run = Run.create(tmp_path, model, random_rows(), SETTINGS)
-    assert run.job.kernels.fused_attention and run.job.kernels.fused_loss
+    assert run.spec.kernels.fused_attention and run.spec.kernels.fused_loss
     expected = single_process(model, random_rows())[0]
-    how = layout(2, micro_batch=1, **fields)
-    for metrics, dropped, graphs in on_ranks(how, _train, run.job):
+    parallel_layout = layout(2, micro_batch=1, **fields)
+    for metrics, dropped, graphs in on_ranks(parallel_layout, _train, run.spec):
         assert not dropped and graphs
         assert_same_curve(metrics, expected, 4 * 2**-8, ["loss", "grad_norm", "target_tokens"])

@@ -1,4 +1,4 @@
-"""A whole recovery without Ray. The test is the driver, and files are the snapshot store."""
+"""A whole recovery without Ray. The test acts as the driver, and files are the snapshot store."""
 
 import os
 import pickle
@@ -10,12 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from orchestrator.engine.job import Stepped
-from orchestrator.engine.loop import Loop
-from orchestrator.engine.snapshots import Snapshots
-from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.state.ledger import newest_whole
+from orchestrator.engine.loop import TrainLoop
+from orchestrator.engine.snapshotter import Snapshotter
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.reports import StepFinished
 from orchestrator.state.snapshot import Snapshot
+from orchestrator.state.snapshot_index import latest_complete
+from tests.support.paced import MidStep
 from tests.support.ranks import Placement, Ranks, abort_groups
 from tests.support.reference import assert_same_curve, single_process
 from tests.support.runs import Run, layout, random_rows
@@ -24,29 +25,31 @@ STEPS, FAILING_STEP = 5, 3
 
 
 class FileSink:
-    """Keeps each part of a snapshot in a file, which outlives the rank that wrote it."""
+    """Stores each snapshot chunk in a file, which outlives the rank that wrote it."""
 
     def __init__(self, folder):
         self._folder = folder
 
-    def keep(self, part, arrays, oldest):
-        (draft := self._folder / part.name).write_bytes(pickle.dumps((part, arrays)))
-        draft.rename(draft.with_suffix(".part"))
+    def put(self, chunk, arrays, oldest):
+        (file := self._folder / chunk.name).write_bytes(pickle.dumps((chunk, arrays)))
+        file.rename(file.with_suffix(".part"))
 
     def is_busy(self):
         return False
 
     def newest(self, step=STEPS):
         """Returns the newest complete snapshot up to that step, or None."""
-        kept = [pickle.loads(file.read_bytes()) for file in self._folder.glob("*.part")]
-        arrays = {part.name: values for part, values in kept}
-        parts = [("here", part) for part, _ in kept if part.moment.step <= step]
-        whole = newest_whole(parts, recorded=STEPS)
+        stored = [pickle.loads(file.read_bytes()) for file in self._folder.glob("*.part")]
+        arrays = {chunk.name: values for chunk, values in stored}
+        chunks = [("here", chunk) for chunk, _ in stored if chunk.version.step <= step]
+        manifest = latest_complete(chunks, recorded=STEPS)
 
         def fetch(wanted):
-            return [arrays[place.part][place.number][slices] for place, slices in wanted]
+            return [
+                arrays[location.chunk][location.shard_index][slices] for location, slices in wanted
+            ]
 
-        return whole and Snapshot(whole, fetch)
+        return manifest and Snapshot(manifest, fetch)
 
 
 def wait_for(condition):
@@ -56,55 +59,63 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def _fail_in_mid_step(trainer, folder, fault):
-    def hook(*_):
-        if trainer.progress.step + 1 == FAILING_STEP:
-            wait_for(FileSink(folder).newest)
-            time.sleep(0.5)  # by then the others wait for this rank in a collective
-            (folder / "failed").touch()
-            os.kill(os.getpid(), fault)
+class FailInMidStep(MidStep):
+    """Sends the signal `fault` to its own process, once a complete snapshot exists."""
 
-    trainer.stages[0].layers[0].register_forward_hook(hook)
+    def __init__(self, folder, fault):
+        self._folder, self._fault = folder, fault
+
+    def mid_step(self, trainer):
+        if self.steps == FAILING_STEP:
+            wait_for(FileSink(self._folder).newest)
+            time.sleep(0.5)  # By then, the other ranks wait for this one in a collective.
+            (self._folder / "failed").touch()
+            os.kill(os.getpid(), self._fault)
 
 
-def _halt_and_abort(grid, folder, halted):
-    """As under the driver, every survivor is halted before the first one aborts."""
+def _cancel_and_abort(grid, folder, cancelled):
+    """Cancels every survivor before the first one aborts its groups, as the driver does."""
     wait_for((folder / "failed").exists)
     time.sleep(0.5)
-    halted.set()
-    (folder / f"{grid.rank}.halted").touch()
-    wait_for(lambda: len(list(folder.glob("*.halted"))) == grid.layout.gpus - 1)
+    cancelled.set()
+    (folder / f"{grid.rank}.cancelled").touch()
+    wait_for(lambda: len(list(folder.glob("*.cancelled"))) == grid.layout.gpus - 1)
     abort_groups()
 
 
-def _until_the_failure(grid, job, folder, fault):
-    halted, reports = threading.Event(), []
-    trainer = Trainer(job, grid, halted.is_set)
+def _until_the_failure(grid, spec, folder, fault):
+    cancelled, reports = threading.Event(), []
+    trainer = Trainer(spec, grid, cancelled.is_set)
     trainer.restore(None)
-    snapshots = Snapshots(trainer, FileSink(folder), 0)
-    aborter = threading.Thread(target=_halt_and_abort, args=(grid, folder, halted), daemon=True)
+    snapshotter = Snapshotter(trainer, FileSink(folder), 0)
+    aborter = threading.Thread(
+        target=_cancel_and_abort, args=(grid, folder, cancelled), daemon=True
+    )
+    callbacks = []
     if grid.rank == grid.layout.gpus - 1:
-        _fail_in_mid_step(trainer, folder, fault)
+        callbacks.append(FailInMidStep(folder, fault))
     else:
         aborter.start()
     try:
-        Loop(trainer, "first", reports.append, Requests, snapshots).run()
+        TrainLoop(
+            trainer, "first", reports.append, ControlFlags, snapshotter, callbacks=callbacks
+        ).run()
     except Exception:
         if not (folder / "failed").exists():
             raise
     aborter.join()
-    return os.getpid(), trainer.progress.step, _metrics(reports)
+    return os.getpid(), trainer.state.step, _metrics(reports)
 
 
-def _from_the_snapshot(grid, job, folder, step):
-    trainer, reports = Trainer(job, grid), []
+def _from_the_snapshot(grid, spec, folder, step):
+    trainer, reports = Trainer(spec, grid), []
     trainer.restore(FileSink(folder).newest(step))
-    Loop(trainer, "second", reports.append, Requests).run()
+    TrainLoop(trainer, "second", reports.append, ControlFlags).run()
     return os.getpid(), dist.get_backend(), _metrics(reports)
 
 
 def _metrics(reports):
-    return [report.metrics for report in reports if isinstance(report, Stepped)]
+    return [report.metrics for report in reports if isinstance(report, StepFinished)]
 
 
 @pytest.mark.parametrize(
@@ -121,15 +132,15 @@ def test_the_survivors_abort_form_new_groups_and_keep_the_curve(
     (folder := tmp_path / "shared").mkdir()
     ranks = Ranks(Placement.of(before.gpus))
     try:
-        ranks.start(before, f"{folder}/first", _until_the_failure, run.job, folder, fault)
+        ranks.start(before, f"{folder}/first", _until_the_failure, run.spec, folder, fault)
         pids, steps, early = zip(*ranks.results(after.gpus), strict=True)
-        restored = FileSink(folder).newest().progress.step
-        ranks.start(after, f"{folder}/second", _from_the_snapshot, run.job, folder, restored)
+        restored = FileSink(folder).newest().state.step
+        ranks.start(after, f"{folder}/second", _from_the_snapshot, run.spec, folder, restored)
         later_pids, backends, late = zip(*ranks.results(after.gpus), strict=True)
     finally:
         ranks.kill()
     assert set(steps) == {FAILING_STEP - 1} and 0 < restored < FAILING_STEP
     assert later_pids == pids
     assert set(backends) == {"nccl" if torch.cuda.is_available() else "gloo"}
-    history, _ = single_process(llama, random_rows(), steps=STEPS)
-    assert_same_curve(early[0][:restored] + late[0], history)
+    curve, _ = single_process(llama, random_rows(), steps=STEPS)
+    assert_same_curve(early[0][:restored] + late[0], curve)

@@ -1,11 +1,11 @@
-"""The attention kernels against a loop over documents, and the calls that only CUDA can run."""
+"""These tests compare the attention kernels with a loop, and check the calls to CUDA kernels."""
 
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from strategies.batch import Documents, bucket
+from strategies.batch import DocumentBounds, bucket
 from strategies.kernels import attention
 from strategies.kernels.attention import Scores
 
@@ -46,8 +46,8 @@ def test_outputs_and_gradients(kernel, settings):
     inputs = _inputs(**settings)
     scores, expected = _expected(inputs, settings)
     if kernel == "varlen":
-        documents = Documents.of(POSITIONS, 24, packed=True)
-        found = attention.varlen_by_document(*inputs[:3], documents, scores)
+        documents = DocumentBounds.of(POSITIONS, 24, packed=True)
+        found = attention.varlen_attention(*inputs[:3], documents, scores)
     else:
         mask = attention.dense_mask(POSITIONS, scores.window)
         found = attention.reference_attention(*inputs[:3], mask, scores)
@@ -61,11 +61,11 @@ def test_outputs_and_gradients(kernel, settings):
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("settings", SETTINGS[2:], ids=str)
 def test_the_call_of_flex_attention(monkeypatch, settings):
-    """torch refuses a backward pass on a CPU, although its unfused implementation has one."""
+    """The test turns off torch's device check, as unfused flex attention does run on a CPU."""
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     inputs = _inputs(**settings)
     scores, expected = _expected(inputs, settings)
-    found = attention.flex_by_document(*inputs[:3], POSITIONS, scores)
+    found = attention.flex_document_attention(*inputs[:3], POSITIONS, scores)
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
@@ -74,7 +74,7 @@ def test_the_call_of_flex_attention(monkeypatch, settings):
 
 
 def test_flex_attention_that_does_not_compile_falls_back_to_a_dense_mask(monkeypatch):
-    """torch cannot compile it for a CPU with a backward pass."""
+    """On a CPU, torch cannot compile flex attention with a backward pass."""
     monkeypatch.setattr(attention, "FAILURES", failures := {})
     inputs = _inputs(**SETTINGS[3])
     scores, expected = _expected(inputs, SETTINGS[3])
@@ -95,9 +95,9 @@ def test_the_call_of_varlen_attn_passes_the_longest_document_and_no_repeated_hea
 
     meta = torch.device("meta")
     inputs = [tensor.detach().to(meta, torch.bfloat16).requires_grad_() for tensor in _inputs()]
-    documents = Documents.of(POSITIONS % 12, 24, packed=True).to(meta)
+    documents = DocumentBounds.of(POSITIONS % 12, 24, packed=True).to(meta)
     with Calls():
-        output = attention.varlen_by_document(*inputs, documents, Scores(0.3, window=4))
+        output = attention.varlen_attention(*inputs, documents, Scores(0.3, window=4))
         gradients = torch.autograd.grad(output.sum(), inputs)
     forward, _backward = calls
     assert output.shape == (2, 24, 4, 16)

@@ -1,4 +1,4 @@
-"""Which fast paths a run takes, that they give the reference's curve, and how they are dropped."""
+"""These tests cover how fast paths are chosen, that they are exact, and how they are dropped."""
 
 from dataclasses import replace
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator.engine.job import KernelsDropped
-from orchestrator.engine.loop import Loop
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.engine.loop import TrainLoop
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.reports import KernelsDropped
 from strategies.kernels import attention, logprobs
 from strategies.kernels.options import KernelOptions, LogitTransform
 from strategies.verify.kernels import check_kernels
@@ -39,11 +39,12 @@ FAST_OPERATIONS = {"cpu_varlen_attention", "_grouped_mm"}
     ],
 )
 def test_the_fast_paths_are_found_by_running_the_model(tmp_path, family, changes, expected):
-    run = Run.create(tmp_path, save_model(tmp_path / "m", family, **changes), random_rows(), PACKED)
-    assert run.job.kernels == replace(PLAIN, **expected)
+    model = save_model(tmp_path / "m", family, num_hidden_layers=2, **changes)
+    run = Run.create(tmp_path, model, random_rows(), PACKED)
+    assert run.spec.kernels == replace(PLAIN, **expected)
 
 
-class _Operations(TorchDispatchMode):
+class _OperatorRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names = []
@@ -53,15 +54,15 @@ class _Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def _watched(grid, job, before=None):
+def _train_and_record(grid, spec, before=None):
     """Returns the curve, the operations of the last step, and the paths that were dropped."""
     if before:
         before(grid)
-    trainer = Trainer(job, grid)
+    trainer = Trainer(spec, grid)
     trainer.restore(None)
-    metrics = [trainer.step(Requests())[0] for _ in range(2)]
-    with _Operations() as operations:
-        metrics.append(trainer.step(Requests())[0])
+    metrics = [trainer.step(ControlFlags())[0] for _ in range(2)]
+    with _OperatorRecorder() as operations:
+        metrics.append(trainer.step(ControlFlags())[0])
     return metrics, operations.names, trainer.fallback.dropped
 
 
@@ -69,34 +70,39 @@ def _watched(grid, job, before=None):
     ("family", "changes"), [("gemma2", {"final_logit_softcapping": 2.0}), ("gpt_oss", GPT_OSS)]
 )
 def test_a_layer_makes_one_attention_call_for_all_documents(tmp_path, family, changes):
-    """The balancing loss belongs to a row, so the reference could not match it on packed rows."""
-    changes |= {"router_aux_loss_coef": 0.0} if family == "gpt_oss" else {}
+    if family == "gpt_oss":  # Packing would change its balancing loss, which is computed per row.
+        changes = changes | {"router_aux_loss_coef": 0.0}
     model = save_model(tmp_path / "m", family, num_hidden_layers=2, **changes)
     run = Run.create(tmp_path, model, random_rows(), PACKED)
-    ((metrics, names, _),) = on_ranks(layout(2, micro_batch=7), _watched, run.job, cpu=True)
+    ((metrics, names, _),) = on_ranks(
+        layout(2, micro_batch=7), _train_and_record, run.spec, cpu=True
+    )
     assert_same_curve(metrics, single_process(model, random_rows())[0], keys=["loss", "grad_norm"])
     assert names.count("cpu_varlen_attention") == 2
 
 
 def test_grouped_experts_never_read_a_tensor_on_the_host(tmp_path):
     model = save_model(tmp_path / "m", "mixtral", intermediate_size=48, num_hidden_layers=2)
-    how, waits = layout(2, micro_batch=11), {"nonzero", "bincount", "_local_scalar_dense"}
-    found = {}
+    parallel_layout, syncing_ops = (
+        layout(2, micro_batch=11),
+        {"nonzero", "bincount", "_local_scalar_dense"},
+    )
+    found, expected = {}, single_process(model, random_rows())[0]
     for kernels in ("auto", "reference"):
         run = Run.create(tmp_path / kernels, model, random_rows(), {"train.kernels": kernels})
-        ((metrics, names, _),) = on_ranks(how, _watched, run.job, cpu=True)
-        assert_same_curve(metrics, single_process(model, random_rows())[0])
-        # The operations from the router's first choice to the loss are those of the layers.
+        ((metrics, names, _),) = on_ranks(parallel_layout, _train_and_record, run.spec, cpu=True)
+        assert_same_curve(metrics, expected)
+        # The operations between the first and the last router belong to the layers.
         in_layers = names[names.index("topk") : len(names) - names[::-1].index("topk")]
-        found[kernels] = "_grouped_mm" in names, bool(waits & set(in_layers))
+        found[kernels] = "_grouped_mm" in names, bool(syncing_ops & set(in_layers))
     assert found == {"auto": (True, False), "reference": (False, True)}
 
 
 def test_the_reference_kernels_turn_every_fast_path_off(tmp_path, llama, reference):
     settings = PACKED | {"train.kernels": "reference", "train.compile": True}
     run = Run.create(tmp_path, llama, random_rows(), settings)
-    assert run.job.kernels == KernelOptions(packed=True)
-    metrics, names, _ = on_ranks(layout(tp=2), _watched, run.job)[0]
+    assert run.spec.kernels == KernelOptions(packed=True)
+    metrics, names, _ = on_ranks(layout(tp=2, micro_batch=7), _train_and_record, run.spec)[0]
     assert_same_curve(metrics, reference[0])
     assert not FAST_OPERATIONS & set(names)
 
@@ -116,14 +122,14 @@ def _in_small_chunks(_grid):
 )
 def test_packed_documents_and_a_loss_in_chunks(tmp_path, llama, reference, fields):
     run = Run.create(tmp_path, llama, random_rows(), PACKED)
-    assert run.job.kernels == PLAIN
-    assert_matches(run, layout(**fields), reference, before=_in_small_chunks)
+    assert run.spec.kernels == PLAIN
+    assert_matches(run, layout(micro_batch=4, **fields), reference, before=_in_small_chunks)
 
 
 def _ignore_windows_on_rank_1(grid):
-    right = attention.varlen_by_document
+    original = attention.varlen_attention
     if grid.rank == 1:
-        attention.varlen_by_document = lambda *a: right(*a[:-1], a[-1]._replace(window=None))
+        attention.varlen_attention = lambda *a: original(*a[:-1], a[-1]._replace(window=None))
 
 
 def _break_the_loss_on_rank_1(grid):
@@ -135,35 +141,35 @@ def _break_the_loss_on_rank_1(grid):
 
 
 @pytest.mark.parametrize(
-    ("plant", "path", "reason"),
+    ("inject_fault", "path", "reason"),
     [
         (_ignore_windows_on_rank_1, "varlen attention", "on rank 1 its output differs from"),
         (_break_the_loss_on_rank_1, "fused loss", "on rank 1 it raised RuntimeError: no kernel"),
     ],
 )
-def test_a_path_that_fails_on_one_rank_is_dropped_by_all(tmp_path, plant, path, reason):
+def test_a_path_that_fails_on_one_rank_is_dropped_by_all(tmp_path, inject_fault, path, reason):
     model = save_model(tmp_path / "m", "mistral", num_hidden_layers=2)
-    run, expected = (
-        Run.create(tmp_path, model, random_rows(), PACKED),
-        single_process(model, random_rows()),
-    )
-    for metrics, names, dropped in on_ranks(layout(2, tp=2), _watched, run.job, plant, cpu=True):
+    run = Run.create(tmp_path, model, random_rows(), PACKED)
+    expected = single_process(model, random_rows())
+    for metrics, names, dropped in on_ranks(
+        layout(2, tp=2, micro_batch=4), _train_and_record, run.spec, inject_fault, cpu=True
+    ):
         assert_same_curve(metrics, expected[0])
         assert list(dropped) == [path] and dropped[path].startswith(reason)
         assert ("cpu_varlen_attention" in names) == (path != "varlen attention")
 
 
-def _reports(grid, job):
+def _reports(grid, spec):
     _break_the_loss_on_rank_1(grid)
-    trainer, reports = Trainer(job, grid), []
+    trainer, reports = Trainer(spec, grid), []
     trainer.restore(None)
-    Loop(trainer, "test", reports.append, Requests).run()
+    TrainLoop(trainer, "test", reports.append, ControlFlags).run()
     return [list(report.reasons) for report in reports if isinstance(report, KernelsDropped)]
 
 
 def test_the_driver_is_told_once_of_a_dropped_path(tmp_path, llama):
     run = Run.create(tmp_path, llama, random_rows())
-    assert on_ranks(layout(dp=2), _reports, run.job) == [[["fused loss"]], []]
+    assert on_ranks(layout(dp=2, micro_batch=6), _reports, run.spec) == [[["fused loss"]], []]
 
 
 def test_every_fast_path_passes_its_check():
@@ -173,11 +179,15 @@ def test_every_fast_path_passes_its_check():
 
 def test_fp8_rounds_more_than_bf16_and_learns_as_well(tmp_path):
     model = save_model(tmp_path / "m", intermediate_size=64, num_hidden_layers=2)
-    how = layout(2, tp=2, micro_batch=11)
+    parallel_layout = layout(2, tp=2, micro_batch=11)
     bf16, fp8 = (
-        Run.create(tmp_path / name, model, random_rows(), {"train.precision": name}).train(how)
+        Run.create(tmp_path / name, model, random_rows(), {"train.precision": name}).train(
+            parallel_layout
+        )
         for name in ("bf16", "fp8")
     )
-    assert_same_curve(fp8, bf16, tolerance=2**-4, keys=["loss", "grad_norm"])  # e4m3's rounding
+    assert_same_curve(
+        fp8, bf16, tolerance=2**-4, keys=["loss", "grad_norm"]
+    )  # This is e4m3's precision.
     assert abs(fp8[0]["grad_norm"] / bf16[0]["grad_norm"] - 1) > 1e-4
     assert fp8[-1]["loss"] < fp8[0]["loss"] - 0.05

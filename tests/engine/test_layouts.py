@@ -1,4 +1,4 @@
-"""Schedules, families and mixed layouts, each against the single-process loop."""
+"""These tests compare schedules, families and mixed layouts with the single-process loop."""
 
 import random
 from functools import cache
@@ -11,44 +11,66 @@ from tests.support.reference import (
     assert_same_weights,
     single_process,
 )
-from tests.support.runs import FAMILIES, Run, layout, random_rows, save_model, save_rows
+from tests.support.runs import FAMILIES, LAYERS, Run, layout, random_rows, save_model, save_rows
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
-HELD_OUT = random_rows([7, 20, 4])
+EVAL_ROWS = random_rows([7, 20, 4])
+SHALLOW_LAYERS = 3
+"""Three layers give two pipeline stages of unequal size. Four stages need `LAYERS` for that."""
+SHALLOW_CHANGES = {"qwen2": {"max_window_layers": 2}, "qwen3_moe": {"mlp_only_layers": [0]}}
+"""With these changes, a shallow model still has both kinds of its layers."""
 
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
+    """Returns a function that gives a family's saved model and its reference."""
+
     @cache
-    def model_and_reference(name):
-        model = save_model(tmp_path_factory.mktemp(name), name)
-        return model, single_process(model, random_rows(), held_out=HELD_OUT)
+    def model_and_reference(name, layers, steps):
+        changes = SHALLOW_CHANGES.get(name, {}) if layers == SHALLOW_LAYERS else {}
+        model = save_model(tmp_path_factory.mktemp(name), name, num_hidden_layers=layers, **changes)
+        return model, single_process(model, random_rows(), steps, held_out=EVAL_ROWS)
 
     return model_and_reference
 
 
 @pytest.fixture
-def check(family, tmp_path):
-    def check(name, **fields):
-        model, reference = family(name)
-        assert_matches(evaluated(tmp_path, model), split(**fields), reference)
+def prepare(family, tmp_path):
+    """Returns a function that gives a run and its reference.
+
+    The run evaluates after every step, so an evaluation that disturbs training fails the test.
+    """
+
+    def run_and_reference(name, layers, steps=2, settings=None):
+        model, reference = family(name, layers, steps)
+        eval_path = save_rows(tmp_path / "eval.jsonl", EVAL_ROWS)
+        settings = {"data.eval_path": str(eval_path), "train.steps": steps} | (settings or {})
+        return Run.create(tmp_path, model, random_rows(), settings), reference
+
+    return run_and_reference
+
+
+@pytest.fixture
+def check(prepare):
+    def check(name, steps=2, settings=None, **fields):
+        parallel_layout = make_layout(**fields)
+        run, reference = prepare(name, sum(parallel_layout.stages), steps, settings)
+        assert_matches(run, parallel_layout, reference)
 
     return check
 
 
-def evaluated(folder, model, settings=None):
-    """After every step, so that an evaluation that disturbed training would show."""
-    held_out = {"data.eval_path": str(save_rows(folder / "held_out.jsonl", HELD_OUT))}
-    return Run.create(folder, model, random_rows(), held_out | (settings or {}))
-
-
-def split(**fields):
-    return layout(chunks=2 if fields.get("pp_schedule") == "interleaved" else 1, **fields)
+def make_layout(layers=None, **fields):
+    """Returns a layout with uneven stages, and by default three micro-batches per replica."""
+    chunks = 2 if fields.get("pp_schedule") == "interleaved" else 1
+    layers = layers or (LAYERS if fields.get("pp", 1) * chunks > 2 else SHALLOW_LAYERS)
+    micro_batch = 2 if "dp" in fields else 4
+    return layout(layers, chunks, **{"micro_batch": micro_batch} | fields)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_schedule(check, schedule):
-    check("llama", dp=2, pp=2, zero=2, pp_schedule=schedule)
+    check("llama", steps=3, dp=2, pp=2, zero=2, pp_schedule=schedule)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -58,12 +80,12 @@ def test_family_under_pp_with_zero_3(check, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family_under_tp(check, name):
-    check(name, tp=2, micro_batch=4)
+    check(name, tp=2)
 
 
-def sampled(count):
-    choose, found = random.Random(7).choice, []
-    while len(found) < count:
+def random_cases(count):
+    choose, cases = random.Random(7).choice, []
+    while len(cases) < count:
         name = choose(list(FAMILIES))
         dp, pp, tp, cp, zero = choose([1, 2, 4]), *(choose([1, 2]) for _ in "ptc"), choose(range(4))
         fields = {
@@ -81,8 +103,8 @@ def sampled(count):
             "offload": choose(["none", "cpu", "disk"]),
         }
         if 4 <= dp * pp * tp * cp <= 8:
-            found.append((name, fields))
-    return found
+            cases.append((name, fields))
+    return cases
 
 
 MIXED = [
@@ -97,11 +119,13 @@ MIXED = [
     ("mixtral", {"dp": 4, "ep": 2, "pp": 2, "zero": 3, "pp_schedule": "zero_bubble"}),
     ("llama", {"pp": 2, "dp": 2, "zero": 3, "offload": "disk"}),
     ("llama", {"pp": 4, "offload": "cpu", "micro_batch": 1, "pp_schedule": "zero_bubble"}),
-    *sampled(8),
+    *random_cases(8),
 ]
 
 
-@pytest.mark.parametrize(("name", "fields"), MIXED, ids=[f"{n}: {split(**f)}" for n, f in MIXED])
+@pytest.mark.parametrize(
+    ("name", "fields"), MIXED, ids=[f"{n}: {make_layout(**f)}" for n, f in MIXED]
+)
 def test_mixed_layout(check, name, fields):
     check(name, **fields)
 
@@ -115,23 +139,20 @@ def test_mixed_layout(check, name, fields):
         ("mixtral", {"dp": 2, "ep": 2, "pp": 2, "zero": 1}),
     ],
 )
-def test_bf16_tracks_it_within_rounding(family, tmp_path, name, fields):
-    model, (history, _) = family(name)
-    run = evaluated(tmp_path, model, {"train.precision": "bf16"})
-    assert_same_curve(run.train(split(**fields)), history, tolerance=4 * 2**-8)
+def test_bf16_tracks_it_within_rounding(prepare, name, fields):
+    run, (curve, _) = prepare(name, SHALLOW_LAYERS, settings={"train.precision": "bf16"})
+    assert_same_curve(run.train(make_layout(**fields)), curve, tolerance=4 * 2**-8)
 
 
-def test_a_checkpoint_of_one_mixed_layout_resumes_under_another(family, tmp_path):
-    model, (history, weights) = family("mixtral")
-    run = evaluated(tmp_path, model)
-    metrics = run.train(split(dp=2, ep=2, tp=4, zero=3, offload="disk"), until=1)
-    metrics += run.train(split(cp=2, pp=2, zero=2, pp_schedule="interleaved"), until=2)
-    metrics += run.train(split(dp=4, ep=4, zero=3, shard=2, offload="cpu"))
-    assert_same_curve(metrics, history)
+def test_a_checkpoint_of_one_mixed_layout_resumes_under_another(prepare):
+    run, (curve, weights) = prepare("mixtral", 4, steps=3)
+    first = make_layout(4, dp=2, ep=2, tp=4, zero=3, offload="disk", micro_batch=3)
+    metrics = run.train(first, until=1)
+    metrics += run.train(make_layout(4, cp=2, pp=2, zero=2, pp_schedule="interleaved"), until=2)
+    metrics += run.train(make_layout(4, dp=4, ep=4, zero=3, shard=2, offload="cpu"))
+    assert_same_curve(metrics, curve)
     assert_same_weights(run.weights(), weights)
 
 
-def test_cp_with_packed_documents_and_a_sliding_window(family, tmp_path):
-    model, reference = family("qwen2")
-    run = evaluated(tmp_path, model, {"data.pack": True, "train.global_batch": 7})
-    assert_matches(run, split(cp=2, pp=2), reference)
+def test_cp_with_packed_documents_and_a_sliding_window(check):
+    check("qwen2", settings={"data.pack": True, "train.global_batch": 7}, cp=2, pp=2)

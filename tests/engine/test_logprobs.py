@@ -1,4 +1,4 @@
-"""`token_logprobs` against `cross_entropy`, with a different upstream gradient for each token."""
+"""These tests compare `token_logprobs` with torch, using a different gradient for each token."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from strategies.kernels import logprobs
 from strategies.kernels.logprobs import Head, summed_logprobs, token_logprobs
 from strategies.kernels.options import LogitTransform
-from strategies.layout import portion
+from strategies.layout import split_range
 from tests.support.ranks import on_ranks
 from tests.support.runs import layout
 
@@ -37,10 +37,12 @@ def _expected(transform):
 def _over_tp(grid):
     logprobs.LOGITS_PER_CHUNK = 200
     group, results = grid["tp"], []
-    own = portion(VOCABULARY, group.size, group.index)
+    local_ids = split_range(VOCABULARY, group.size, group.index)
     hidden, weight, labels, upstream = _inputs(grid.device)
     for transform in TRANSFORMS:
-        head = Head(weight[own.start : own.stop], VOCABULARY, own.start, group, transform)
+        head = Head(
+            weight[local_ids.start : local_ids.stop], VOCABULARY, local_ids.start, group, transform
+        )
         found = token_logprobs(hidden, head, labels)
         gradients = torch.autograd.grad(found, (hidden, weight), upstream)
         results.append([t.tolist() for t in (found, *map(group.all_reduce, gradients))])

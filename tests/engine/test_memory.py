@@ -1,24 +1,20 @@
-"""The cap on a virtual GPU, and that each technique really lowers what is counted against it."""
+"""The memory cap of a virtual GPU, and the memory that each technique saves."""
 
+import mmap
+import re
 import resource
 import signal
-from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
 
-from orchestrator.control.workload import workload
-from orchestrator.engine.live_bytes import LiveBytes
-from orchestrator.engine.memory import meter_for
-from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.planner.estimate import Estimate
-from orchestrator.planner.hardware import Node
-from orchestrator.planner.placement import pools
-from orchestrator.planner.stages import balance
+from orchestrator.engine.memory import memory_tracker_for
+from orchestrator.engine.virtual_gpu import VirtualGpuTracker
 from strategies import UserError
-from strategies.offload import store_for
-from tests.support.ranks import on_ranks
+from strategies.parallel.offload import allocator_for
+from tests.support.memory import peaks
 from tests.support.reference import assert_same_curve
 from tests.support.runs import Run, layout, random_rows, save_model
 
@@ -26,55 +22,55 @@ CPU = torch.device("cpu")
 
 
 def test_live_storages_are_counted_once_and_offloaded_ones_not_at_all(tmp_path):
-    meter = LiveBytes(cap=10_000)
-    offloaded = [store_for(kind, CPU, tmp_path).allocate(10**6) for kind in ("cpu", "disk")]
-    meter.adopt([kept := torch.zeros(1000)])
-    with meter.counting():
-        view = kept[:10].add_(1)
+    tracker = VirtualGpuTracker(cap=10_000)
+    offloaded = [allocator_for(kind, CPU, tmp_path).allocate(10**6) for kind in ("cpu", "disk")]
+    tracker.adopt([resident := torch.zeros(1000)])
+    with tracker.counting():
+        view = resident[:10].add_(1)
         for tensor in offloaded:
-            tensor[:1000].copy_(kept)
-        assert meter.take_peak() == 4000
+            tensor[:1000].copy_(resident)
+        assert tracker.take_peak() == 4000
         torch.ones(1000)
-        assert (meter.take_peak(), meter.take_peak()) == (8000, 4000)
+        assert (tracker.take_peak(), tracker.take_peak()) == (8000, 4000)
         with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
             torch.ones(1501)
-        kept.untyped_storage().resize_(0)
+        resident.untyped_storage().resize_(0)
         torch.ones(2500)
         with pytest.raises(torch.OutOfMemoryError):
-            kept.untyped_storage().resize_(10_004)
-        del kept, view
-    meter.take_peak()
-    assert meter.take_peak() == 0
+            resident.untyped_storage().resize_(10_004)
+        del resident, view
+    tracker.take_peak()
+    assert tracker.take_peak() == 0
 
 
 def test_without_a_cap_no_operation_is_intercepted():
-    with meter_for(CPU, None).counting():
+    with memory_tracker_for(CPU, None).counting():
         assert torch._C._len_torch_dispatch_stack() == 0
 
 
-def test_a_disk_store_keeps_released_values_and_leaves_no_file(tmp_path):
-    store = store_for("disk", CPU, tmp_path)
-    tensor = store.allocate(100_000).copy_(torch.arange(100_000))
-    store.release(tensor[5:])
+def test_disk_offload_keeps_released_values_and_leaves_no_file(tmp_path):
+    allocator = allocator_for("disk", CPU, tmp_path)
+    tensor = allocator.allocate(100_000).copy_(torch.arange(100_000))
+    allocator.release(tensor[5:])
     assert tensor.equal(torch.arange(100_000.0))
     assert list(tmp_path.iterdir()) == []
 
 
-def _peak(grid, job):
-    trainer = Trainer(job, grid)
-    trainer.restore(None)
-    return trainer.step(Requests())[0]["peak_memory_gib"]
+def test_disk_offload_frees_its_own_pages_and_leaves_other_memory_alone(tmp_path):
+    def resident_kib(tensor):
+        mappings = Path("/proc/self/smaps").read_text()
+        return int(
+            re.search(rf"^0*{tensor.data_ptr():x}-.*?^Rss: +(\d+)", mappings, re.M | re.S)[1]
+        )
 
-
-def peaks(run, *layouts):
-    """Each is also held against the planner's estimate."""
-    work, found = workload(run.job, run.model), []
-    for how in layouts:
-        how = replace(how, stages=balance(work.model, len(how.stages)))
-        found.append(on_ranks(how, _peak, run.job, cpu=True)[0])
-        estimate = Estimate(work, how, pools([Node("", "", how.gpus)])[0], how.gpus)
-        assert 0.97 <= estimate.memory["peak"] / 2**30 / found[-1] <= 1.1, how
-    return found
+    allocator = allocator_for("disk", CPU, tmp_path)
+    pages = mmap.mmap(-1, 2**16, flags=mmap.MAP_PRIVATE)  # The heap can give such a buffer too.
+    buffer = torch.frombuffer(pages, dtype=torch.float32).fill_(7)
+    mapped = allocator.allocate(2**14).fill_(7)
+    assert buffer.data_ptr() % mmap.PAGESIZE == 0 and resident_kib(mapped) == 64
+    allocator.release(buffer, mapped)
+    assert resident_kib(mapped) == 0
+    assert buffer.eq(7).all() and mapped.eq(7).all()
 
 
 def test_each_zero_stage_and_offload_saves_memory_under_pp_and_tp(tmp_path):

@@ -11,42 +11,50 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator.engine import snapshots, staging
-from orchestrator.engine.job import Protected, Saved, SnapshotRefused, Stepped, Unprotected
-from orchestrator.engine.loop import Loop
-from orchestrator.engine.snapshots import Snapshots
-from orchestrator.engine.trainer import Requests, Trainer
-from orchestrator.state.boxes import Box
+from orchestrator.engine import snapshotter, staging
+from orchestrator.engine.loop import TrainLoop
+from orchestrator.engine.snapshotter import Snapshotter
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.errors import SnapshotRefused
+from orchestrator.protocol.reports import (
+    CheckpointWritten,
+    SnapshotReplicated,
+    SnapshotsStopped,
+    StepFinished,
+)
 from orchestrator.state.checkpoint import Checkpoint
-from orchestrator.state.snapshot import Snapshot, extent_of
-from tests.engine.test_recovery import ListVault, _fetch_from, whole_of
+from orchestrator.state.shards import TensorShard
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout, random_rows, save_model
+from tests.support.snapshots import MemorySink, snapshot_in
 
 
-def _own_extents(grid, job):
-    return [extent_of(box) for box in Trainer(job, grid).boxes(once=True)]
+def _saved_metadata(grid, spec):
+    return [shard.metadata for shard in Trainer(spec, grid).state_shards(deduplicate=True)]
 
 
-def test_ranks_save_each_number_once_and_even_shares_of_a_large_embedding(tmp_path):
+def test_ranks_save_each_element_once_and_even_shares_of_a_large_embedding(tmp_path):
     """The tied embedding is three quarters of the model."""
     model = save_model(tmp_path / "m", vocab_size=4001)
     run = Run.create(tmp_path, model, random_rows())
-    (alone,) = on_ranks(layout(), _own_extents, run.job, shared=True)
-    total = sum(torch.Size(extent.shape).numel() for extent in alone)
+    (alone,) = on_ranks(layout(), _saved_metadata, run.spec, shared=True)
+    total = sum(torch.Size(metadata.shape).numel() for metadata in alone)
     for degrees in ({"dp": 4}, {"tp": 4}, {"dp": 4, "zero": 1, "shard": 2}, {"dp": 2, "pp": 2}):
-        times_saved = {extent.name: torch.zeros(extent.shape) for extent in alone}
-        for extents in on_ranks(layout(**degrees), _own_extents, run.job, shared=True):
-            for name, shape, offset, size, _ in extents:
-                times_saved[name][Box(name, shape, offset, torch.empty(size)).slices] += 1
-            share = sum(torch.Size(extent.size).numel() for extent in extents) / total
+        times_saved = {metadata.name: torch.zeros(metadata.shape) for metadata in alone}
+        for saved in on_ranks(layout(**degrees), _saved_metadata, run.spec, shared=True):
+            for name, shape, offset, size, _ in saved:
+                times_saved[name][TensorShard(name, shape, offset, torch.empty(size)).slices] += 1
+            share = sum(torch.Size(metadata.size).numel() for metadata in saved) / total
             assert share < (0.27 if "pp" in degrees else 0.252), degrees  # 5 layers on 2 stages
         assert all(counts.eq(1).all() for counts in times_saved.values()), degrees
 
 
 class LateStream(TorchDispatchMode):
-    """Stands in for CUDA's streams and events. A copy on the side stream runs only when the
-    compute stream waits for it, so an update that did not wait would get into the copy."""
+    """Simulates CUDA's streams and events.
+
+    A copy on the side stream runs only when the compute stream waits for it. So if an update did
+    not wait, the copy would hold the updated values.
+    """
 
     def __init__(self):
         super().__init__()
@@ -82,54 +90,59 @@ def _count_passes(module, _inputs):
     module.passes += 1
 
 
-def _train_with_late_copies(grid, job):
-    trainer, reports, states, threads = Trainer(job, grid), [], {}, set()
+def _train_with_late_copies(grid, spec):
+    trainer, reports, states, threads = Trainer(spec, grid), [], {}, set()
     layer = trainer.stages[0].layers[0]
     layer.register_buffer("passes", torch.full((3,), 0.5, dtype=torch.bfloat16))
     layer.register_forward_pre_hook(_count_passes)
     trainer.restore(None)
     del trainer._stages_with_buffers
     trainer.stager.is_async, trainer.stager._runtime = True, (stream := LateStream())
-    snapshots.SHARE_OF_TIME["cpu"] = float("inf")
-    kept = defaultdict(ListVault)
+    snapshotter.TIME_FRACTION["cpu"] = float("inf")
+    sinks = defaultdict(MemorySink)
 
-    def keep(part, arrays, _oldest):
+    def put(chunk, arrays, _oldest):
         threads.add(threading.current_thread())
-        kept[part.moment.step].keep(part, arrays, None)
+        sinks[chunk.version.step].put(chunk, arrays, None)
 
     def report(report):
         reports.append(report)
-        if isinstance(report, Stepped):
-            states[report.metrics["step"]] = {b.name: b.data.clone() for b in trainer.boxes()}
-            own.wait_until_sent()
+        if isinstance(report, StepFinished):
+            states[report.metrics["step"]] = {
+                b.name: b.data.clone() for b in trainer.state_shards()
+            }
+            snapshots.wait_until_sent()
 
-    own = Snapshots(trainer, SimpleNamespace(keep=keep, is_busy=bool), 0)
-    addresses = [box.data.data_ptr() for box in own._host_copy.boxes()]
-    Loop(trainer, "a", report, Requests, own).run()
-    assert addresses == [box.data.data_ptr() for box in own._host_copy.boxes()]
+    snapshots = Snapshotter(trainer, SimpleNamespace(put=put, is_busy=bool), 0)
+    addresses = [shard.data.data_ptr() for shard in snapshots._host_buffer.shards()]
+    TrainLoop(trainer, "a", report, ControlFlags, snapshots).run()
+    assert addresses == [shard.data.data_ptr() for shard in snapshots._host_buffer.shards()]
     assert threads and threading.current_thread() not in threads
-    assert stream.late_copies == 5 * len(trainer.own_state)  # two snapshots and three checkpoints
-    own.hand_over(range(len(own.offer().extents)))
-    saved = [report for report in reports if isinstance(report, Saved)]
+    # Two snapshots and three checkpoints were copied.
+    assert stream.late_copies == 5 * len(trainer.saved_shards)
+    snapshots.flush_shards(range(len(snapshots.list_live_shards().shards)))
+    saved = [report for report in reports if isinstance(report, CheckpointWritten)]
     as_arrays = {s: {n: t.float().numpy() for n, t in state.items()} for s, state in states.items()}
-    return as_arrays, {step: vault.kept for step, vault in kept.items()}, saved
+    return as_arrays, {step: sink.stored for step, sink in sinks.items()}, saved
 
 
 def test_copies_that_overlap_with_the_next_step_hold_exactly_one_step(tmp_path, llama):
     """The model has a bf16 buffer that each forward pass changes."""
     settings = {"train.steps": 4, "checkpoint.every_steps": 1, "checkpoint.keep": 9}
     run = Run.create(tmp_path, llama, random_rows([5, 9]), settings | {"train.global_batch": 2})
-    ((states, kept, saved),) = on_ranks(layout(), _train_with_late_copies, run.job, cpu=True)
-    assert (sorted(kept), len(saved)) == ([1, 3, 4], 4)
-    sources = [Snapshot(whole_of(parts), _fetch_from(parts)) for parts in kept.values()]
-    assert {box.data.dtype for box in sources[0].boxes()} == {torch.float32, torch.bfloat16}
-    sources += [Checkpoint(run.job.shelf.publish(s.draft, s.progress)) for s in saved]
+    ((states, sinks, saved),) = on_ranks(layout(), _train_with_late_copies, run.spec, cpu=True)
+    assert (sorted(sinks), len(saved)) == ([1, 3, 4], 4)
+    sources = [snapshot_in(stored) for stored in sinks.values()]
+    assert {shard.data.dtype for shard in sources[0].shards()} == {torch.float32, torch.bfloat16}
+    sources += [Checkpoint(run.spec.checkpoint_dir.commit(s.staging_dir, s.state)) for s in saved]
     for source in sources:
-        state = states[source.progress.step]
-        assert state["model.model.layers.0.passes"][0] == source.progress.step + 0.5
-        boxes = [Box.whole(name, torch.empty(array.shape)) for name, array in state.items()]
-        source.fill_all(boxes)
-        assert all(box.data.equal(torch.tensor(state[box.name])) for box in boxes)
+        state = states[source.state.step]
+        assert state["model.model.layers.0.passes"][0] == source.state.step + 0.5
+        shards = [
+            TensorShard.whole(name, torch.empty(array.shape)) for name, array in state.items()
+        ]
+        source.load_all(shards)
+        assert all(shard.data.equal(torch.tensor(state[shard.name])) for shard in shards)
 
 
 def test_memory_stays_pinned_for_as_long_as_a_view_of_it_lives(monkeypatch, caplog):
@@ -151,35 +164,37 @@ def test_memory_stays_pinned_for_as_long_as_a_view_of_it_lives(monkeypatch, capl
     assert "CUDA error 2 while pinning" in caplog.text and unregistered.empty()
 
 
-def _train_with_a_refusing_vault(grid, job):
-    snapshots.SHARE_OF_TIME["cpu"], snapshots.RETRY_SECONDS = float("inf"), 0
-    trainer, reports, oldest_by_step, vault = Trainer(job, grid), [], {}, ListVault()
+def _train_with_a_full_sink(grid, spec):
+    snapshotter.TIME_FRACTION["cpu"], snapshotter.RETRY_SECONDS = float("inf"), 0
+    trainer, reports, oldest_by_step, sink = Trainer(spec, grid), [], {}, MemorySink()
     trainer.restore(None)
-    marker = job.shelf.folder.with_name("kept")
+    marker = spec.checkpoint_dir.folder.with_name("stored")
 
-    def keep(part, arrays, oldest):
-        oldest_by_step[part.moment.step] = oldest and oldest.step
-        if grid.rank == 1 and part.moment.step == 1:
+    def put(chunk, arrays, oldest):
+        oldest_by_step[chunk.version.step] = oldest and oldest.step
+        if grid.rank == 1 and chunk.version.step == 1:
             time.sleep(0.3)
             marker.touch()
-        if grid.rank == 1 and 2 <= part.moment.step <= 6:
+        if grid.rank == 1 and 2 <= chunk.version.step <= 6:
             raise SnapshotRefused("the store is füll.")
-        vault.keep(part, arrays, oldest)
+        sink.put(chunk, arrays, oldest)
 
-    def asked():
+    def poll_flags():
         is_timed = loop.stepping_since is not None
         assert not is_timed or marker.exists(), "a step is timed while a peer takes its snapshot"
-        return Requests()
+        return ControlFlags()
 
-    own = Snapshots(trainer, SimpleNamespace(keep=keep, is_busy=bool), 0)
-    (loop := Loop(trainer, "", reports.append, asked, own)).run()
-    return [r for r in reports if isinstance(r, Protected | Unprotected)], oldest_by_step
+    snapshots = Snapshotter(trainer, SimpleNamespace(put=put, is_busy=bool), 0)
+    (loop := TrainLoop(trainer, "", reports.append, poll_flags, snapshots)).run()
+    return [
+        r for r in reports if isinstance(r, SnapshotReplicated | SnapshotsStopped)
+    ], oldest_by_step
 
 
 def test_a_refused_snapshot_is_reported_once_and_tried_again(tmp_path, llama):
     settings = {"train.steps": 10, "train.global_batch": 2}
     run = Run.create(tmp_path, llama, random_rows([4, 5]), settings)
-    first, second = on_ranks(layout(dp=2), _train_with_a_refusing_vault, run.job, cpu=True)
-    assert first[0] == [Protected(), Unprotected("the store is füll.")]
+    first, second = on_ranks(layout(dp=2), _train_with_a_full_sink, run.spec, cpu=True)
+    assert first[0] == [SnapshotReplicated(), SnapshotsStopped("the store is füll.")]
     # Every rank keeps the last complete snapshot, of step 1, until that of step 8 is complete.
     assert first[1] == second[1] == {1: None, 2: 1, 4: 1, 6: 1, 8: 1, 9: 8}

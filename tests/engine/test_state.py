@@ -13,16 +13,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator.config.schema import ModelConfig
-from orchestrator.engine.job import TrainingError
-from orchestrator.engine.model import find_model
-from orchestrator.engine.results import write_model
+from orchestrator.model.export import write_model
+from orchestrator.model.loading import find_model
+from orchestrator.protocol.errors import TrainingError
 from orchestrator.state import checkpoint
-from orchestrator.state.boxes import Box
 from orchestrator.state.checkpoint import Checkpoint
+from orchestrator.state.checkpoint_dir import LocalCheckpointDir
 from orchestrator.state.export import export
-from orchestrator.state.manifest import Progress, manifest_of
+from orchestrator.state.manifest import TrainState, manifest_of
 from orchestrator.state.pretrained import Pretrained
-from orchestrator.state.shelf import Shelf
+from orchestrator.state.shards import TensorShard
 from strategies import UserError
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import Run, layout, random_rows, save_model
@@ -38,16 +38,16 @@ def test_each_step_under_another_layout(run, reference):
 
 def test_a_shrink_in_the_second_epoch_keeps_the_rows_and_the_schedule(tmp_path, llama):
     settings = {"train.global_batch": 4, "train.steps": 7, "optim.schedule": "cosine"}
-    calm, shrunk = (Run.create(tmp_path / n, llama, random_rows(), settings) for n in "ab")
+    undisturbed, shrunk = (Run.create(tmp_path / n, llama, random_rows(), settings) for n in "ab")
     metrics = shrunk.train(layout(dp=4, zero=1), until=4) + shrunk.train(layout(dp=3, zero=1))
     keys = ["step", "tokens", "loss", "grad_norm", "lr"]
-    assert_same_curve(metrics, calm.train(layout()), keys=keys)
+    assert_same_curve(metrics, undisturbed.train(layout()), keys=keys)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_torch_reads_a_checkpoint_which_holds_each_number_once(run, reference):
+def test_torch_reads_a_checkpoint_which_holds_each_element_once(run, reference):
     run.train(layout(dp=2, pp=2, tp=2, zero=1))
-    newest = run.job.shelf.newest()
+    newest = run.spec.checkpoint_dir.latest()
     expected = {f"model.{n}": w for n, w in reference[1].items() if n != "lm_head.weight"}
     loaded = {name: torch.empty_like(weight) for name, weight in expected.items()}
     dcp.load(loaded, checkpoint_id=newest, no_dist=True)
@@ -61,7 +61,7 @@ def test_only_the_newest_checkpoints_stay(tmp_path, llama):
     settings = {"train.steps": 7, "checkpoint.every_steps": 2, "checkpoint.keep": 3}
     run = Run.create(tmp_path, llama, random_rows([5]), settings | {"train.global_batch": 1})
     run.train(layout())
-    names = sorted(path.name for path in run.job.shelf.folder.iterdir())
+    names = sorted(path.name for path in run.spec.checkpoint_dir.folder.iterdir())
     assert names == ["step-00000004", "step-00000006", "step-00000007"]
 
 
@@ -69,7 +69,7 @@ def test_saving_by_minutes(tmp_path, llama):
     settings = {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 9}
     run = Run.create(tmp_path, llama, random_rows(), settings)
     run.train(layout(dp=2))
-    assert len(list(run.job.shelf.folder.iterdir())) == 3
+    assert len(list(run.spec.checkpoint_dir.folder.iterdir())) == 3
 
 
 def _fill_the_disk_of_the_last_rank(grid):
@@ -78,35 +78,35 @@ def _fill_the_disk_of_the_last_rank(grid):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 
-def test_a_save_that_one_stage_cannot_finish_leaves_the_one_before(run, reference):
+def test_a_save_that_one_stage_cannot_finish_leaves_the_previous_checkpoint(run, reference):
     metrics = run.train(layout(), until=1)
     with pytest.raises(TrainingError, match=r"Cannot write a checkpoint.*intact"):
-        run.train(layout(pp=2), before=_fill_the_disk_of_the_last_rank, cpu=True)
-    assert run.job.shelf.newest().name == "step-00000001"
-    run.job.shelf.discard_drafts()
+        run.train(layout(pp=2), until=2, before=_fill_the_disk_of_the_last_rank, cpu=True)
+    assert run.spec.checkpoint_dir.latest().name == "step-00000001"
+    run.spec.checkpoint_dir.discard_staging_dirs()
     assert_same_curve(metrics + run.train(layout()), reference[0])
 
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "PART_BYTES", 50)
-    shelf = Shelf(tmp_path, "run", keep=1)
-    draft = shelf.draft(1, "a")
-    checkpoint.write_boxes(draft, 0, [Box.whole("x", torch.arange(35.0).view(7, 5))])
-    checkpoint.seal(draft, 1)
-    return shelf.publish(draft, Progress(step=1))
+    checkpoint_dir = LocalCheckpointDir(tmp_path, "run", keep=1)
+    staging_dir = checkpoint_dir.staging_dir(1, "a")
+    checkpoint.write_shards(staging_dir, 0, [TensorShard.whole("x", torch.arange(35.0).view(7, 5))])
+    checkpoint.write_metadata(staging_dir, 1)
+    return checkpoint_dir.commit(staging_dir, TrainState(step=1))
 
 
-def test_a_box_is_filled_across_the_parts_of_a_large_tensor(saved):
-    box = Box("x", (7, 5), (1, 2), torch.empty(5, 2))
-    Checkpoint(saved).fill(box)
-    assert box.data.equal(torch.arange(35.0).view(7, 5)[1:6, 2:4])
+def test_a_shard_is_loaded_across_the_parts_of_a_large_tensor(saved):
+    shard = TensorShard("x", (7, 5), (1, 2), torch.empty(5, 2))
+    Checkpoint(saved).load_into(shard)
+    assert shard.data.equal(torch.arange(35.0).view(7, 5)[1:6, 2:4])
 
 
 def test_a_truncated_checkpoint_is_named(saved):
     os.truncate(saved / "__0_0.distcp", 2000)
     with pytest.raises(UserError, match="step-00000001 is damaged"):
-        Checkpoint(saved).fill(Box.whole("x", torch.empty(7, 5)))
+        Checkpoint(saved).load_into(TensorShard.whole("x", torch.empty(7, 5)))
 
 
 def test_metadata_cannot_run_code(saved, tmp_path):
@@ -115,7 +115,7 @@ def test_metadata_cannot_run_code(saved, tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     (saved / ".metadata").write_bytes(pickle.dumps(Trap()))
-    (saved / "checkpoint.json").write_text(manifest_of(saved, Progress(step=1), "run", 0))
+    (saved / "checkpoint.json").write_text(manifest_of(saved, TrainState(step=1), "run", 0))
     with pytest.raises(UserError, match=r"asks for posix\.mkdir"):
         Checkpoint(saved)
     assert not (tmp_path / "sprung").exists()
@@ -123,14 +123,14 @@ def test_metadata_cannot_run_code(saved, tmp_path):
 
 def test_a_newer_format_and_another_runs_checkpoints_are_refused(saved):
     with pytest.raises(UserError, match="another run"):
-        Shelf(saved.parent, "other", keep=1).newest()
+        LocalCheckpointDir(saved.parent, "other", keep=1).latest()
     (saved / "checkpoint.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(UserError, match="format 2"):
         Checkpoint(saved)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_neox", "gpt2"])
-def test_reading_and_exporting_gives_the_files_own_tensors_back(tmp_path, family):
+def test_reading_and_exporting_returns_the_original_tensors(tmp_path, family):
     original = save_model(tmp_path / "original", family, tie_word_embeddings=False)
     config = AutoConfig.from_pretrained(original)
     (sharded := tmp_path / "sharded").mkdir()
@@ -147,7 +147,14 @@ def test_reading_and_exporting_gives_the_files_own_tensors_back(tmp_path, family
 def test_an_export_names_its_dtype_and_brings_a_tokenizer_for_bytes(run, tmp_path):
     run.train(layout(), until=1)
     (folder := tmp_path / "export").mkdir()
-    write_model(run.model, run.job.start, run.job.shelf.newest(), "bf16", folder, for_chat=False)
+    write_model(
+        run.model,
+        run.spec.initial_weights,
+        run.spec.checkpoint_dir.latest(),
+        "bf16",
+        folder,
+        for_chat=False,
+    )
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     model = AutoModelForCausalLM.from_pretrained(folder)
@@ -175,7 +182,7 @@ def test_a_tied_weight_may_be_saved_twice(tmp_path):
     assert find_model(ModelConfig(path=str(tmp_path))).pretrained
 
 
-def test_trained_weights_without_their_tokenizer_take_ids_alone(tmp_path):
+def test_pretrained_weights_without_a_tokenizer_accept_only_token_ids(tmp_path):
     model = save_model(tmp_path / "m", vocab_size=300)
     for rows in ([{"text": "a"}], [{"prompt": "a", "completion": "b"}]):
         with pytest.raises(UserError, match=r"no tokenizer.*Set model\.tokenizer"):
@@ -183,15 +190,22 @@ def test_trained_weights_without_their_tokenizer_take_ids_alone(tmp_path):
     run = Run.create(tmp_path / "ids", model, random_rows([3]))
     run.train(layout(), until=1)
     (folder := tmp_path / "export").mkdir()
-    write_model(run.model, run.job.start, run.job.shelf.newest(), "fp32", folder, for_chat=False)
+    write_model(
+        run.model,
+        run.spec.initial_weights,
+        run.spec.checkpoint_dir.latest(),
+        "fp32",
+        folder,
+        for_chat=False,
+    )
     assert AutoConfig.from_pretrained(folder).eos_token_id == 2 and not list(folder.glob("token*"))
 
 
-def test_a_run_that_has_begun_keeps_its_tokenizer_and_its_ties(tmp_path):
+def test_a_resumed_run_keeps_its_tokenizer_and_its_tied_weights(tmp_path):
     wanted = ModelConfig(path=str(save_model(tmp_path, vocab_size=300)))
-    facts = {"id": "a"} | find_model(wanted).facts
+    metadata = {"id": "a"} | find_model(wanted).metadata
     _with_another_head(tmp_path)
-    assert find_model(wanted, facts, weights=False).tokenizer.identity == "none"
+    assert find_model(wanted, metadata, weights=False).tokenizer.identity == "none"
     assert find_model(wanted, {"id": "of a run on bytes"}).tokenizer.identity == "bytes"
 
 
@@ -220,12 +234,14 @@ def test_an_export_of_a_text_part_has_that_parts_config(tmp_path):
 
 def test_one_process_writes_a_large_state_in_several_files(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "FILE_BYTES", 30)
-    shelf, tensors = Shelf.at(str(tmp_path)), {name: torch.randn(4) for name in "abcde"}
-    checkpoint.write_alone(draft := shelf.draft(1, ""), (Box.whole(*i) for i in tensors.items()))
-    saved = shelf.publish(draft, Progress(step=1))
+    checkpoint_dir = LocalCheckpointDir.at(str(tmp_path))
+    staging_dir = checkpoint_dir.staging_dir(1, "")
+    tensors = {name: torch.randn(4) for name in "abcde"}
+    checkpoint.write_single_process(staging_dir, map(TensorShard.whole, tensors, tensors.values()))
+    saved = checkpoint_dir.commit(staging_dir, TrainState(step=1))
     assert len(list(saved.glob("*.distcp"))) == 3
     for name, tensor in tensors.items():
-        Checkpoint(saved).fill(Box.whole(name, read := torch.empty(4)))
+        Checkpoint(saved).load_into(TensorShard.whole(name, read := torch.empty(4)))
         assert torch.equal(read, tensor)
 
 
@@ -242,14 +258,14 @@ def _with_config(**changes):
     [
         (_without_a_tensor, "lack model.norm.weight"),
         (_with_config(intermediate_size=48), r"shape \(48, 32\), but the weights have \(44, 32\)"),
-        (_with_another_head, "two different tensors. Set tie_word_embeddings to false"),
+        (_with_another_head, "two different tensors. Set model.config.tie_word_embeddings"),
         (_with_config(model_type="unheard_of"), "Cannot read the config"),
         (lambda f: os.truncate(f / "model.safetensors", 100), "Cannot read the weights"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "a pickle can run"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
     ],
 )
-def test_a_model_that_cannot_be_loaded_whole_is_refused(tmp_path, damage, message):
+def test_a_model_that_cannot_be_fully_loaded_is_refused(tmp_path, damage, message):
     damage(save_model(tmp_path))
     with pytest.raises(UserError, match=message):
         find_model(ModelConfig(path=str(tmp_path)))

@@ -1,12 +1,13 @@
-"""Users' files, and the tokens that they give."""
+"""This module writes data files for tests, and reads back the tokens that they give."""
 
 import json
 
 from orchestrator.config.schema import DataConfig
-from orchestrator.data import corpus
-from orchestrator.data.cache import Recipe
-from orchestrator.data.sequences import Sequences
+from orchestrator.data.files import corpus
+from orchestrator.data.sequences import PackedDataset
 from orchestrator.data.tokenizer import ByteTokenizer
+from orchestrator.data.tokens.cache import TokenCacheSpec
+from orchestrator.data.version import VERSION
 
 
 def jsonl(rows):
@@ -14,6 +15,8 @@ def jsonl(rows):
 
 
 class Reader:
+    """Calling a reader saves the content as a file, tokenises it and returns the dataset."""
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -23,14 +26,16 @@ class Reader:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 
-    def recipe(self, path, tokenizer=None, vocabulary=259, **keys):
+    def cache_spec(self, path, tokenizer=None, vocab_size=259, version=VERSION, **keys):
         data = DataConfig(path=path, **{"seq_len": 512, "pack": False} | keys)
-        corpus.look_over(data)
-        return Recipe(data, tokenizer or ByteTokenizer(), vocabulary, self.folder / ".cache")
+        corpus.validate_files(data, version)
+        return TokenCacheSpec(
+            data, tokenizer or ByteTokenizer(), vocab_size, self.folder / ".cache", version=version
+        )
 
     def at(self, path, **keys):
-        self.cache = self.recipe(path, **keys).build()
-        return Sequences(self.cache, keys.get("weights"))
+        self.cache = self.cache_spec(path, **keys).build()
+        return PackedDataset(self.cache, keys.get("weights"))
 
     def __call__(self, content, name="rows.jsonl", **keys):
         return self.at(self.save(content, name), **keys)
@@ -41,5 +46,37 @@ def ids_of(sequences):
 
 
 def texts_of(sequences):
-    """Of a model that reads bytes."""
+    """Returns the text of each sequence, for tokens from the byte tokenizer."""
     return [bytes(n for n in ids if n < 256).decode() for ids in ids_of(sequences)]
+
+
+def rows_in(cache, for_eval=False):
+    """Returns the ids, the positions and the labels of every row."""
+    sequences = PackedDataset(cache, for_eval=for_eval)
+    return [[field.tolist() for field in row] for (row,) in sequences.in_order(1)]
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def overwrite_middle(
+    file,
+    fill=b"\0",
+):
+    content = file.read_bytes()
+    count = max(len(content) // 2, 1)
+    with file.open("r+b") as opened:
+        opened.seek((len(content) - count) // 2)
+        opened.write((fill * count)[:count])
+    assert file.read_bytes() != content
+
+
+DAMAGES = {
+    "emptied": lambda file: file.write_bytes(b""),
+    "truncated": lambda file: file.write_bytes(file.read_bytes()[:-8]),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "zeroed in the middle": overwrite_middle,
+    "overwritten in the middle": lambda file: overwrite_middle(file, b"garbage"),
+    "removed": lambda file: file.unlink(),
+}

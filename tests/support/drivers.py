@@ -1,4 +1,4 @@
-"""Whole runs through the command line, watched through their run folders."""
+"""Starts whole runs through the command line, and follows them through their run folders."""
 
 import ipaddress
 import json
@@ -14,14 +14,15 @@ import ray
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.connect import attach
+from tests.support import fork_server
 from tests.support.forked import Forked
 from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import SETTINGS, Run, layout, random_rows
 
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 
 
-def wait_until(condition, what, seconds=PATIENCE, pause=0.15):
+def wait_until(condition, what, seconds=TIMEOUT_SECONDS, pause=0.15):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -39,7 +40,7 @@ def events(folder, kind):
 
 
 def curve(folder):
-    """If a step was redone, its last line counts."""
+    """Returns one line of metrics for each step. For a repeated step, that is its last line."""
     by_step = {line["step"]: line for line in lines_of(folder / "metrics.jsonl")}
     return [by_step[step] for step in sorted(by_step)]
 
@@ -47,6 +48,20 @@ def curve(folder):
 def is_loopback(ip):
     address = ipaddress.ip_address(ip)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def addresses_of(processes):
+    """Returns the IP addresses at both ends of all sockets of these processes."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found |= {
+                end.ip
+                for sock in process.net_connections()
+                for end in (sock.laddr, sock.raddr)
+                if end
+            }
+    return found
 
 
 def is_alive(process):
@@ -57,7 +72,7 @@ def is_alive(process):
 
 @contextmanager
 def attached(cluster):
-    """Makes this process a driver on the cluster. Gives the client of Ray's own records."""
+    """Makes this process a driver on the cluster. Yields a client of Ray's GCS."""
     with ray_internals.quiet(), ray_internals.driver_environment(cluster.environment):
         attach(cluster.address)
         try:
@@ -67,18 +82,18 @@ def attached(cluster):
 
 
 class Undisturbed:
-    """A run's overrides, and the same run in one process that nothing happens to."""
+    """This holds a run's overrides, and repeats the run in one process without faults."""
 
     def __init__(self, folder, model, rows, settings, paced=False):
         self.run = Run.create(folder, model, rows, settings)
-        paths = {"model.path": model, "data.path": self.run.job.config.data.path}
+        paths = {"model.path": model, "data.path": self.run.spec.config.data.path}
         values = SETTINGS | settings | paths | {"cluster.device": "cpu"}
-        values |= {"train.loss": "tests.support.paced:loss"} if paced else {}
+        values |= {"train.callbacks": "tests.support.paced:Paced"} if paced else {}
         self.overrides = [f"{key}={value}" for key, value in values.items()]
 
     @classmethod
     def endless(cls, folder, model, lr=5e-5):
-        """Paced, with batches that span epochs.
+        """Returns a run without an end, whose steps are slowed and whose batches span epochs.
 
         With or without a fault, the model amplifies rounding once steps × `lr` pass about 0.016.
         """
@@ -86,17 +101,17 @@ class Undisturbed:
         return cls(folder, model, random_rows(), settings, paced=True)
 
     def assert_same(self, folder):
-        """The rows differ in length, so equal counts of tokens show that they are the same rows."""
+        """Compares the curves. Rows differ in length, so equal token counts mean equal rows."""
         found, logged = curve(folder), lines_of(folder / "metrics.jsonl")
         expected = self.run.train(
-            layout(self.run.job.model.num_hidden_layers), len(found), cpu=True
+            layout(self.run.spec.model.num_hidden_layers), len(found), cpu=True
         )
         keys = ["step", "tokens", "lr", "loss", "grad_norm"]
         assert_same_curve(found, expected, keys=keys)
         assert_same_curve(logged, [expected[line["step"] - 1] for line in logged], keys=keys)
 
     def assert_same_state(self, checkpoint):
-        """After `assert_same`."""
+        """Compares the weights. Call `assert_same` first, which trains the reference."""
         assert_same_weights(self.run.weights(checkpoint), self.run.weights())
 
 
@@ -125,7 +140,7 @@ class Driver:
         self.until(lambda: len(curve(self.folder)) >= number, f"step {number}")
 
     def trains_on(self, gpus):
-        """Returns the plan, once it has had a few steps, and so a whole snapshot."""
+        """Returns the plan once it has run a few steps, so that it has a complete snapshot."""
 
         def lately():
             lines = lines_of(self.folder / "metrics.jsonl")[-4:]
@@ -140,17 +155,17 @@ class Driver:
         self.ends_with(128 + signal.SIGTERM)
 
     def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return fork_server.descendants(self.process.pid)
 
     def ends_with(self, status, may_say=""):
-        assert self.process.wait(PATIENCE) == status, self.output
+        assert self.process.wait(TIMEOUT_SECONDS) == status, self.output
         rest = self.output.replace(may_say, "")
         assert "Traceback" not in rest and "Warning" not in rest, self.output
 
 
 @contextmanager
 def driver(folder, *overrides, env=None, prefix=None, command="train", program=None):
-    """Outside a test, or with a `prefix`, even an empty one, it has an interpreter of its own."""
+    """Starts a command. In a test it is forked, unless a `prefix`, even an empty one, is given."""
     (log := folder.with_name(f"{folder.name}-{time.monotonic_ns()}.log")).touch()
     entry = ["-c", program] if program else ["-m", "orchestrator"]
     words = [*entry, command, f"run.dir={folder}", *overrides]

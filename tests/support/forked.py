@@ -1,6 +1,6 @@
-"""Python's command line, in a process that is forked with torch already imported.
+"""Runs Python's command line in a process that is forked with torch already imported.
 
-That saves a driver the better part of its start. Ray and our own command line are not imported yet.
+That saves most of a driver's start-up. Ray and our own command line are not imported yet.
 """
 
 import os
@@ -12,7 +12,7 @@ from tests.support.ranks import FORK
 
 
 class Forked:
-    """As much of a `Popen` as the tests need. `words` begin with -m or -c."""
+    """This class has the part of `Popen` that the tests need. `words` begin with -m or -c."""
 
     def __init__(self, words, env, cwd, log):
         self._process = FORK.Process(target=_python, args=(words, env, cwd, log))

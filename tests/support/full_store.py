@@ -1,16 +1,16 @@
-"""A loss that makes Ray's object store refuse everything that its worker puts there."""
+"""A callback that makes Ray's object store refuse everything that its worker puts there."""
 
 import ray
 
-from orchestrator.engine import snapshots
-from tests.support import paced
+from orchestrator.engine import snapshotter
+from tests.support.paced import Paced
 
 
 def _refuse(_value):
     raise ray.exceptions.OutOfDiskError
 
 
-def loss(logits, labels):
-    if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-        ray.put, snapshots.RETRY_SECONDS = _refuse, 0
-    return paced.loss(logits, labels)
+class FullStore(Paced):
+    def on_start(self, trainer):
+        super().on_start(trainer)
+        ray.put, snapshotter.RETRY_SECONDS = _refuse, 0

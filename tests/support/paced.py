@@ -1,51 +1,111 @@
-"""The usual loss, with a rest. A run that a test waits beside then leaves the cores to others."""
+"""Callbacks that slow a run down or inject faults. Name them in `train.callbacks`."""
 
 import os
+import signal
 import time
-from itertools import count
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
+from orchestrator.engine.callbacks import Callback
 from tests.support.cuda_errors import ERRORS
 
-CALLS, COMPILING_CALLS = count(1), count(1)
+FAST_STEPS, FAST_SECONDS, SLOW_SECONDS = 10, 0.1, 0.3
 
 
-def loss(logits, labels):
-    time.sleep(0.06 * len(labels))
-    return F.cross_entropy(logits.mT, labels, reduction="sum"), (labels != -100).sum()
+class MidStep(Callback):
+    """Calls `mid_step` once in each step, after the forward pass of the rank's first layer."""
+
+    steps = 0
+    """How many steps have started since the last start, recovery or resize."""
+    _is_armed = False
+
+    def on_start(self, trainer):
+        def hook(*_):
+            if self._is_armed:
+                self._is_armed = False
+                self.mid_step(trainer)
+
+        trainer.stages[0].layers[0].register_forward_hook(hook)
+
+    def before_step(self, trainer):
+        self.steps += 1
+        self._is_armed = True
+
+    def mid_step(self, trainer):
+        raise NotImplementedError
 
 
-def stalling(logits, labels):
-    """At its second call, rank 1 waits for a message that never comes."""
-    if next(CALLS) == 2 and torch.distributed.get_rank() == 1:
-        torch.distributed.recv(torch.empty(1), src=0, tag=1)
-    return loss(logits, labels)
+class Paced(MidStep):
+    """Sleeps in each step, so that a run leaves the cores free and a kill lands inside a step.
 
-
-def compiling(logits, labels):
-    """At its second call, rank 1 spends 7 s in torch.compile."""
-    if next(COMPILING_CALLS) == 2 and torch.distributed.get_rank() == 1:
-        slow = torch.compile(lambda tensor: tensor + 0, backend=lambda g, _: time.sleep(7) or g)
-        logits = slow(logits)
-    return loss(logits, labels)
-
-
-def faulty(logits, labels):
-    """Raises an error of `ERRORS` while the folder $FAULTS has a file NAME.GPU.
-
-    GPU is Ray's id of this worker's GPU. The file says when: "once", "always", or "alone", which
-    is whenever the rank has no peers.
+    Tests wait for the first steps of a plan, so those are fast. During later steps they wait for
+    something else, such as a new node, and more steps would only add rounding error.
     """
-    if folder := os.environ.get("FAULTS"):
+
+    def mid_step(self, trainer):
+        seconds = FAST_SECONDS if self.steps <= FAST_STEPS else SLOW_SECONDS
+        time.sleep(seconds / trainer.grid.layout.pp)  # The stages sleep one after another.
+
+
+class Stalling(MidStep):
+    """In the second step, rank 1 waits for a message that never comes."""
+
+    def mid_step(self, trainer):
+        if self.steps == 2 and trainer.grid.rank == 1:
+            torch.distributed.recv(torch.empty(1), src=0, tag=1)
+
+
+class Compiling(MidStep):
+    """In the second step, rank 1 spends `seconds` in torch.compile."""
+
+    seconds = 3.5
+
+    def mid_step(self, trainer):
+        def slow_backend(graph, _inputs):
+            time.sleep(self.seconds)
+            return graph
+
+        if self.steps == 2 and trainer.grid.rank == 1:
+            torch.compile(lambda tensor: tensor + 0, backend=slow_backend)(torch.zeros(1))
+
+
+class Faulty(Paced):
+    """Raises the error `ERRORS[NAME]` while the folder $FAULTS has a file called NAME.GPU.
+
+    GPU is Ray's id of this worker's GPU. The file's text says when to raise: "once", "always", or
+    "alone", which is whenever the rank has no peers.
+    """
+
+    def mid_step(self, trainer):
         import ray
 
-        for file in Path(folder).glob(f"*.{ray.get_gpu_ids()[0]}"):
+        for file in Path(os.environ["FAULTS"]).glob(f"*.{ray.get_gpu_ids()[0]}"):
             when = file.read_text()
             if when == "once":
                 file.unlink()
-            if when != "alone" or torch.distributed.get_world_size() == 1:
+            if when != "alone" or trainer.grid.layout.gpus == 1:
                 raise ERRORS[file.stem]()
-    return loss(logits, labels)
+        super().mid_step(trainer)
+
+
+class DiesAndWaits(MidStep):
+    """Obeys the files beside the run folder.
+
+    The last rank removes die-in-N in step N, and dies. All ranks wait while wait-after-N exists.
+    """
+
+    def on_start(self, trainer):
+        super().on_start(trainer)
+        self._folder = Path(trainer.spec.config.run.dir).parent
+
+    def mid_step(self, trainer):
+        file = self._folder / f"die-in-{trainer.state.step + 1}"
+        if trainer.grid.rank == trainer.grid.layout.gpus - 1 and file.exists():
+            file.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def after_step(self, trainer, metrics):
+        while (self._folder / f"wait-after-{metrics['step']}").exists():
+            time.sleep(0.1)
+        trainer.barrier()

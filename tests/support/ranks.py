@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from orchestrator.engine import rendezvous
-from strategies.verify.failures import FAILURES
+from strategies.kernels.failures import FAILURES
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["tests.support.hide_gpus", "tests.support.preload"])
@@ -31,11 +31,11 @@ HISTORY = []
 DROPPED = {}
 """It holds the reason for each fast path that has failed on some rank."""
 _SHARED, _SPARES = {}, []
-_meeting = None
+_process_groups = None
 
 
 class Placement(NamedTuple):
-    """How the ranks of a layout are started, and how many GPUs they have among them."""
+    """This says how the ranks of a layout are started, and how many GPUs they share."""
 
     spawned: bool
     gpus: int
@@ -62,10 +62,12 @@ def on_ranks(layout, function, *args, timeout=300, cpu=False, listener=None, sha
     """Returns `function(grid, *args)` of each rank, or raises the first rank's error.
 
     A function that patches nothing may run on `shared` processes. Those live from layout to layout,
-    as workers do, and so pay once for what is slow the first time.
+    as workers do, so that slow first-time work is done only once.
     """
     placement = Placement.of(layout.gpus, cpu)
-    ranks = _SHARED.setdefault(placement, Ranks(placement)) if shared else Ranks(placement)
+    ranks = Ranks(placement)
+    if shared:  # A string names separate processes, for functions that change the same settings.
+        ranks = _SHARED.setdefault((placement, shared), ranks)
     results = None
     with tempfile.TemporaryDirectory() as folder:
         address = listener.getsockname()[:2] if listener else f"{folder}/ranks"
@@ -83,11 +85,11 @@ def on_ranks(layout, function, *args, timeout=300, cpu=False, listener=None, sha
 
 def abort_groups():
     """Frees this rank from its collectives. Another thread of the rank's process calls it."""
-    _meeting.cut()
+    _process_groups.abort()
 
 
 class Ranks:
-    """Processes that can run one layout after another. Rank N is always the Nth process."""
+    """These processes can run one layout after another. Rank N is always the Nth process."""
 
     def __init__(self, placement):
         self._placement, self._processes = placement, []
@@ -142,19 +144,19 @@ def _start(context):
 
 
 def _serve(pipe):
-    global _meeting
+    global _process_groups
     importlib.import_module("tests.support.preload")  # a forked process has it already
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     with suppress(EOFError):
         while True:
             request = pipe.recv()
-            if _meeting:  # only now, as the others may have needed this rank's sockets
-                _meeting.leave()
-                _meeting = None
+            if _process_groups:  # only now, as the others may have needed this rank's sockets
+                _process_groups.destroy()
+                _process_groups = None
                 gc.collect()
             if request:
-                _meeting = rendezvous.Meeting()
+                _process_groups = rendezvous.ProcessGroupManager()
                 try:
                     pipe.send((_call(*request), None, None, FAILURES))
                 except Exception as error:
@@ -165,7 +167,7 @@ def _call(placement, place, function, args):
     if placement.share_gpus:
         # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts.
         os.environ.update(NCCL_HOSTID=f"process-{os.getpid()}", NCCL_IB_DISABLE="1")
-    grid = _meeting.join(*place)
+    grid = _process_groups.init(*place)
     backend = dist.get_backend(grid["world"].process_group)
     assert placement.backend in backend, f"the ranks use {backend}, not {placement.backend}"
     result = function(grid, *args)

@@ -1,31 +1,47 @@
-"""The independent reference: a plain loop in one process, one row at a time, on the stock model."""
+"""This is the independent reference: a plain loop on the stock model, one row at a time."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
+
+from strategies.text_part import is_only_multimodal
 
 TOLERANCE = 2e-4
 
 
-def single_process(model, rows, steps=3, rates=None, clip=0.5, decay=0.1, held_out=None):
-    """Every step takes all the rows. Returns the metrics of each step, and the last weights.
+def load_model(folder, **options):
+    """Loads the causal LM, or the whole of a multimodal model that has none."""
+    is_whole = is_only_multimodal(AutoConfig.from_pretrained(folder))
+    kind = AutoModelForMultimodalLM if is_whole else AutoModelForCausalLM
+    return kind.from_pretrained(folder, **options)
 
-    `model` is a folder, or a model that is ready.
+
+def adamw(groups):
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-6)
+
+
+def single_process(
+    model, rows, steps=3, rates=None, clip=0.5, decay=0.1, held_out=None, optimizer=adamw
+):
+    """Returns the metrics of each step and the last weights. Every step takes all the rows.
+
+    `model` is a folder or a module.
     """
     if not isinstance(model, torch.nn.Module):
-        model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        model = load_model(model, dtype=torch.float32)
     model.train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-6)
+    optimizer = optimizer(groups)
     labels = [torch.tensor(row.get("labels", row["input_ids"])) for row in rows]
     targets = sum(int((row[1:] != -100).sum()) for row in labels)
     coefficient = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
     routing = {} if coefficient is None else {"output_router_logits": True}
-    history = []
+    is_added = bool(routing and model.config.get_text_config().output_router_logits)
+    curve = []
     for rate in rates or [1e-3] * steps:
         loss = aux_loss = 0.0
         for row, wanted in zip(rows, labels, strict=True):
@@ -34,17 +50,17 @@ def single_process(model, rows, steps=3, rates=None, clip=0.5, decay=0.1, held_o
             loss += part.item()
             if routing and output.aux_loss is not None:
                 aux_loss += output.aux_loss.item() / len(rows)
-                part = part + coefficient * output.aux_loss / len(rows)
+                part = part + is_added * coefficient * output.aux_loss / len(rows)
             part.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
-        history.append({"loss": loss, "grad_norm": norm.item(), "target_tokens": targets})
-        history[-1] |= {"aux_loss": aux_loss} if routing else {}
-        history[-1] |= {"eval_loss": loss_on(model, held_out)} if held_out else {}
-    return history, model.state_dict()
+        curve.append({"loss": loss, "grad_norm": norm.item(), "target_tokens": targets})
+        curve[-1] |= {"aux_loss": aux_loss} if routing else {}
+        curve[-1] |= {"eval_loss": loss_on(model, held_out)} if held_out else {}
+    return curve, model.state_dict()
 
 
 @torch.no_grad()
@@ -69,6 +85,6 @@ def assert_same_weights(weights, expected):
 
 
 def assert_matches(run, layout, reference, **options):
-    history, weights = reference
-    assert_same_curve(run.train(layout, **options), history)
+    curve, weights = reference
+    assert_same_curve(run.train(layout, **options), curve)
     assert_same_weights(run.weights(), weights)

@@ -1,24 +1,26 @@
-"""Training through the engine alone, with the test in the driver's place."""
+"""Trains through the engine alone. The test acts as the driver."""
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from orchestrator.commands.setup.train_spec import build_spec
 from orchestrator.config.values import build
-from orchestrator.control.prepare import prepare
-from orchestrator.engine.job import Job, Saved, Stepped
-from orchestrator.engine.loop import Loop
-from orchestrator.engine.model import Model, find_model
-from orchestrator.engine.results import write_model
-from orchestrator.engine.trainer import Requests, Trainer
+from orchestrator.engine.loop import TrainLoop
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.model.export import write_model
+from orchestrator.model.loading import Model, find_model
+from orchestrator.protocol.reports import CheckpointWritten, StepFinished
+from orchestrator.protocol.spec import TrainSpec
 from orchestrator.record.folder import RunFolder
 from strategies import Layout
-from strategies.layout import portion
+from strategies.layout import split_range
 from tests.support.ranks import on_ranks
+from tests.support.reference import load_model
 
 VOCABULARY, LAYERS = 259, 5
 LENGTHS = (3, 24, 17, 9, 22, 5, 13, 24, 2, 19, 11)
@@ -33,7 +35,7 @@ SETTINGS = {
     "optim.clip": 0.5,
     "optim.schedule": "constant",
 }
-MOE = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+MOE = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5, "output_router_logits": True}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 6},
@@ -49,7 +51,7 @@ FAMILIES = {
 
 
 def save_model(folder, family="llama", **changes):
-    """5 layers, an odd vocabulary, grouped KV heads and tied embeddings, unless changed."""
+    """Saves a model with 5 layers, an odd vocabulary, grouped KV heads and tied embeddings."""
     fields = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -87,21 +89,33 @@ def save_rows(path, rows):
 def layout(layers=LAYERS, chunks=1, **fields):
     count = fields.get("pp", 1) * chunks
     defaults = {
-        "stages": tuple(len(portion(layers, count, stage)) for stage in range(count)),
+        "stages": tuple(len(split_range(layers, count, stage)) for stage in range(count)),
         "shard": fields.get("dp", 1) if fields.get("zero") else 1,
         "micro_batch": 2,
     }
     return Layout(**defaults | fields)
 
 
+_CHECKERS = {}
+
+
+def with_shared_checker(model):
+    """Returns the model with the `ParityChecker` of the first model that had the same config."""
+    fields = model.config.to_dict()
+    fields.pop("_name_or_path", None)
+    key = type(model.config), repr(fields)
+    return replace(model, parity=_CHECKERS.setdefault(key, model.parity))
+
+
 @dataclass
 class Run:
-    job: Job
+    spec: TrainSpec
     model: Model
     folder: Path
 
     @classmethod
-    def create(cls, folder, model_folder, rows, settings=None):
+    def create(cls, folder, model_folder, rows, settings=None, begin=False):
+        """With `begin`, it also saves config.yaml and run.json, so that the run can resume."""
         folder.mkdir(exist_ok=True)
         paths = {
             "run.dir": str(folder),
@@ -109,42 +123,47 @@ class Run:
             "data.path": str(save_rows(folder / "rows.jsonl", rows)),
         }
         config = build(SETTINGS | paths | (settings or {}))
-        model = find_model(config.model)
-        return cls(prepare(config, model, RunFolder(folder)), model, folder)
+        model = with_shared_checker(find_model(config.model))
+        spec = build_spec(config, model, run_folder := RunFolder(folder))
+        if begin:
+            run_folder.begin(spec.config)
+        return cls(spec, model, folder)
 
     def train(self, layout, until=None, before=None, cpu=False):
-        """Goes on from the newest checkpoint. Each rank first calls `before(grid)`."""
-        start = self.job.shelf.newest()
-        work = _train, self.job, start, until, before
+        """Continues from the latest checkpoint. Each rank first calls `before(grid)`."""
+        start = self.spec.checkpoint_dir.latest()
+        work = _train, self.spec, start, until, before
         reports = on_ranks(layout, *work, cpu=cpu, shared=not before)[0]
-        for saved in (report for report in reports if isinstance(report, Saved)):
-            self.job.shelf.publish(saved.draft, saved.progress)
-        return [report.metrics for report in reports if isinstance(report, Stepped)]
+        for saved in (report for report in reports if isinstance(report, CheckpointWritten)):
+            self.spec.checkpoint_dir.commit(saved.staging_dir, saved.state)
+        return [report.metrics for report in reports if isinstance(report, StepFinished)]
 
     def weights(self, checkpoint=None):
-        """Of the newest checkpoint, as `transformers` loads them from the export."""
+        """Exports the latest checkpoint, and returns its weights as `transformers` loads them."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        checkpoint = checkpoint or self.job.shelf.newest()
-        write_model(self.model, self.job.start, checkpoint, "fp32", folder, for_chat=False)
-        model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        checkpoint = checkpoint or self.spec.checkpoint_dir.latest()
+        write_model(
+            self.model, self.spec.initial_weights, checkpoint, "fp32", folder, for_chat=False
+        )
+        model, info = load_model(folder, output_loading_info=True)
         assert not any(info.values()), info
         return model.state_dict()
 
 
-def _train(grid, job, start, until, before):
+def _train(grid, spec, start, until, before):
     if before:
         before(grid)
     reports = []
 
     def asked():
-        return Requests(stop=bool(reports) and until == 1 + _step_of(reports))
+        return ControlFlags(stop=bool(reports) and until == 1 + _step_of(reports))
 
-    trainer = Trainer(job, grid)
+    trainer = Trainer(spec, grid)
     trainer.restore(start)
-    Loop(trainer, "test", reports.append, asked).run()
+    TrainLoop(trainer, "test", reports.append, asked).run()
     return reports
 
 
 def _step_of(reports):
-    steps = [report.metrics["step"] for report in reports if isinstance(report, Stepped)]
+    steps = [report.metrics["step"] for report in reports if isinstance(report, StepFinished)]
     return steps[-1] if steps else reports[0].step

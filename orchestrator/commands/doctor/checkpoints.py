@@ -1,4 +1,4 @@
-"""Checks that every node can write the checkpoint folder, and sees what the others wrote there."""
+"""This module checks that every node can write to the checkpoint folder and read from it."""
 
 import os
 import shutil
@@ -11,10 +11,10 @@ from typing import Any
 
 from orchestrator.cluster.diagnostic_pool import Call, DiagnosticPool, reason_for
 from orchestrator.commands.doctor.diagnosis import Check, location_of
-from orchestrator.config.job import lasting_folder
-from orchestrator.config.places import check_bucket, is_url, place, reaching
+from orchestrator.common.format import format_bytes
+from orchestrator.common.storage import as_path, check_bucket, is_url, storage_errors
+from orchestrator.config.ray_job import persistent_folder
 from orchestrator.config.schema import Config
-from orchestrator.config.words import in_bytes
 from orchestrator.planner.hardware import Node
 from strategies import UserError
 
@@ -22,7 +22,8 @@ BLOCK_BYTES = 8 * 2**20
 FILE_BYTES = 256 * 2**20
 """A node with real GPUs writes this much, unless that takes too long or there is little room."""
 WRITE_SECONDS = 5
-LEAST_FREE_BYTES = 2**30
+MIN_FREE_BYTES = 2**30
+MAX_SHARE_OF_FREE_SPACE = 0.25
 MARKER = "driver"
 REMEDY = "Set run.dir or checkpoint.dir to a folder that all nodes share, or to an s3:// URL."
 
@@ -33,7 +34,7 @@ def checkpoint_folder(config: Config) -> str:
         return config.checkpoint.dir
     if config.run.dir:
         return f"{config.run.dir.rstrip('/')}/checkpoints"
-    return str(lasting_folder() / "runs")
+    return str(persistent_folder() / "runs")
 
 
 def check_checkpoints(pool: DiagnosticPool, path: str) -> Check:
@@ -48,11 +49,11 @@ def check_checkpoints(pool: DiagnosticPool, path: str) -> Check:
         size = FILE_BYTES
         if not is_url(path):
             free = shutil.disk_usage(folder).free
-            size = min(size, free // (4 * len(pool.by_node()) or 1))
-            check.summary = f"The folder is {path}, with {in_bytes(free)} free."
-            if free < LEAST_FREE_BYTES:
+            size = min(size, int(MAX_SHARE_OF_FREE_SPACE * free) // max(len(pool.by_node()), 1))
+            check.summary = f"The folder is {path}, with {format_bytes(free)} free."
+            if free < MIN_FREE_BYTES:
                 remedy = "Free some space. A checkpoint takes 12 bytes for each trained parameter."
-                check.report(f"Only {in_bytes(free)} is free in {path}.", remedy)
+                check.report(f"Only {format_bytes(free)} is free in {path}.", remedy)
         _check_nodes(check, pool, path, folder, size)
     return check
 
@@ -63,39 +64,38 @@ def _check_nodes(check: Check, pool: DiagnosticPool, path: str, folder: Path, si
     def on_nodes(
         action: str, function: Callable[..., Any], args: dict[Node, tuple[Any, ...]]
     ) -> dict[Node, Any]:
-        calls = {node: Call(first[node], function, (folder, *own)) for node, own in args.items()}
-        endings = pool.run(calls, take_turns=False)
-        for node, ending in endings.items():
-            if ending.failure:
-                message = f"The {node} cannot {action} {path}. {reason_for(ending.failure)}"
-                check.report(message, f"Check that node's rights and mounts. {REMEDY}", node)
-        return {node: ending.result for node, ending in endings.items() if not ending.failure}
+        calls = {node: Call(first[node], function, (folder, *args[node])) for node in args}
+        results = pool.run(calls, take_turns=False)
+        for node, result in results.items():
+            if result.failure:
+                message = f"The {node} cannot {action} {path}. {reason_for(result.failure)}"
+                check.report(message, f"Check that node's permissions and mounts. {REMEDY}", node)
+        return {node: result.result for node, result in results.items() if not result.failure}
 
     sizes = {node: (node.id, min(size, BLOCK_BYTES) if node.virtual else size) for node in first}
     speeds = on_nodes("write to", _write, sizes)
     writers = {node.id: node for node, speed in speeds.items() if speed}
-    for node in (node for node in speeds if node.id not in writers):
-        check.report(f"The {node} does not see the driver's files in {path}.", REMEDY, node)
+    for node in speeds:
+        if node.id not in writers:
+            check.report(f"The {node} does not see the driver's files in {path}.", REMEDY, node)
     unseen = on_nodes("read", _unseen, {node: (node.id, [*writers]) for node in writers.values()})
     for node, names in unseen.items():
         if names:
             message = f"The {node} does not see the file that {writers[names[0]]} wrote in {path}."
             check.report(message, REMEDY, node)
-    named = {problem.node for problem in check.problems}
+    faulty = {problem.node for problem in check.problems}
     for node in first:
-        row = {
-            "write_gb_s": speeds[node] / 1e9 if node.id in writers else None,
-            "result": "ok" if node in unseen and node.id not in named else "failed",
-        }
-        check.measurements.append(location_of(node) | row)
+        gb_s = speeds[node] / 1e9 if node.id in writers else None
+        result = "ok" if node in unseen and node.id not in faulty else "failed"
+        check.measurements.append(location_of(node) | {"write_gb_s": gb_s, "result": result})
 
 
 @contextmanager
 def _scratch_folder(path: str, check: Check) -> Iterator[Path]:
-    """Makes a hidden folder in `path` with a marker in it, and then removes all that it made."""
-    folder = place(path) / f".doctor-{uuid.uuid4().hex[:12]}"
+    """Makes a hidden folder in `path` with a marker in it, and removes it after the block."""
+    folder = as_path(path) / f".doctor-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
-        with reaching(path):
+        with storage_errors(path):
             check_bucket(path)
             if not is_url(path):
                 for parent in reversed(folder.parents):
@@ -110,7 +110,7 @@ def _scratch_folder(path: str, check: Check) -> Iterator[Path]:
 
 
 def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):  # A run may have begun there meanwhile.
+    with suppress(OSError):  # A run may have started there meanwhile.
         folder.rmdir()
 
 
@@ -118,16 +118,16 @@ def _remove(folder: Any, check: Check) -> None:
     try:
         if is_url(str(folder)):
             for name in folder.fs.find(folder.path):
-                folder.fs.rm_file(name)  # Unlike `rm`, this raises if the store refuses.
+                folder.fs.rm_file(name)  # Unlike `rm`, this raises if S3 denies it.
         else:
             shutil.rmtree(folder)
-    except Exception as error:  # A store's client has exceptions of its own.
-        remedy = "Remove it, and grant the right to delete, or a run's old checkpoints would stay."
+    except Exception as error:  # An S3 client raises many types of exception.
+        remedy = "Remove it, and allow deleting there, or a run could not remove old checkpoints."
         check.report(f"The driver cannot remove {folder}: {str(error).rstrip('.')}.", remedy)
 
 
 def _write(_grid: object, folder: Path, name: str, size: int) -> float | None:
-    """Returns the bytes a second, or None if this node has another folder than the driver."""
+    """Returns the bytes written per second, or None if the driver's marker is not there."""
     if not (folder / MARKER).exists():
         return None
     block = name.encode() + os.urandom(min(size, BLOCK_BYTES))
@@ -141,11 +141,11 @@ def _write(_grid: object, folder: Path, name: str, size: int) -> float | None:
     return written / (time.perf_counter() - started)
 
 
-def _unseen(_grid: object, folder: Path, own: str, names: Sequence[str]) -> list[str]:
-    """Returns the names that this node does not list. It reads the next node's file as well."""
+def _unseen(_grid: object, folder: Path, node_id: str, names: Sequence[str]) -> list[str]:
+    """Returns the `names` that this node cannot list, or the next one if it reads back wrongly."""
     listed = {file.name for file in folder.iterdir()}
     if missing := [name for name in names if name not in listed]:
         return missing
-    following = names[(names.index(own) + 1) % len(names)]
+    following = names[(names.index(node_id) + 1) % len(names)]
     with (folder / following).open("rb") as file:
         return [] if file.read(len(following)) == following.encode() else [following]

@@ -1,66 +1,42 @@
-"""Attaches to the cluster, starts a worker on every free GPU, and runs the checks in turn."""
+"""This module starts a worker on every free GPU of the cluster, and runs the checks in turn."""
 
-import signal
-import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.cluster.connect import address_of, connect, embedded_nodes
-from orchestrator.cluster.crew import Crew
 from orchestrator.cluster.diagnostic_pool import DiagnosticPool, hosts_with_free_gpus, reason_for
-from orchestrator.cluster.inventory import Inventory, Stock
+from orchestrator.cluster.nodes.discovery import ClusterResources, NodeDiscovery
+from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.doctor.diagnosis import Check, Diagnosis, Finding
 from orchestrator.commands.doctor.view import View
+from orchestrator.common.format import pluralize
+from orchestrator.common.signals import exiting_cleanly
 from orchestrator.config.schema import Config, ModelConfig
-from orchestrator.config.values import changed
-from orchestrator.config.words import counted
+from orchestrator.config.values import with_overrides
 
-NODE_REMEDY = "Mend that node, or take it out of the cluster."
+NODE_REMEDY = "Fix that node, or take it out of the cluster."
 ATTEMPTS = 3
-"""A node that is busy, or whose disk cache is cold, can miss the inventory's first deadline."""
+"""A node that is busy, or whose disk cache is cold, may not answer the first probe in time."""
 
 
 def diagnose(config: Config, *, quiet: bool = False) -> Diagnosis:
     started, view = time.monotonic(), View(quiet=quiet)
-    config = changed(config, {})  # This checks a Config that was made by hand.
+    config = with_overrides(config, {})  # This validates a Config that was built in code.
     address = address_of(config.cluster)
     if not address:
-        embedded_nodes(config.cluster)  # This refuses a cluster that the machine cannot hold.
-    view.begin(f"the cluster at {address}" if address else "an embedded cluster")
+        embedded_nodes(config.cluster)  # This raises if the machine is too small for it.
+    cluster = f"the cluster at {address}" if address else "an embedded cluster"
+    view.say(f"Checking {cluster}. This takes about a minute.\n")
     checks = {}
-    with _cleaning_up_on_sigterm(), connect(config.cluster, view.say), Crew() as crew:
-        for check in _checks(DiagnosticPool(crew, config.elastic.hang_timeout_s), config):
+    with exiting_cleanly(), connect(config.cluster, view.say), WorkerPool() as pool:
+        for check in _checks(DiagnosticPool(pool, config.elastic.hang_timeout_s), config):
             view.show(check)
             checks[check.name] = check
     diagnosis = Diagnosis(checks, time.monotonic() - started)
     view.conclude(diagnosis)
     return diagnosis
-
-
-@contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
-    """SIGTERM would otherwise end the process at once, with the probe's files still in place."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    received = threading.Event()
-
-    def interrupt(_number: int, _frame: object) -> None:
-        received.set()
-        raise KeyboardInterrupt  # In a call to Ray, a SystemExit would become exit status 1.
-
-    signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if received.is_set():
-            sys.exit(128 + signal.SIGTERM)
 
 
 def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
@@ -76,7 +52,7 @@ def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
     from orchestrator.commands.doctor.recovery import check_recovery
 
     yield (gpus := check_gpus(pool))
-    # The checks that are the likeliest to cost workers come last.
+    # The checks that are the most likely to lose workers come last.
     for check in (
         lambda: check_object_store(pool),
         lambda: check_checkpoints(pool, checkpoint_folder(config)),
@@ -90,40 +66,40 @@ def _checks(pool: DiagnosticPool, config: Config) -> Iterator[Check]:
 
 def _start_workers(pool: DiagnosticPool, config: Config) -> Check:
     check, hosts = Check("cluster"), hosts_with_free_gpus()
-    # For the tiny default model, CPUs would stand in for missing GPUs, and the cluster would pass.
-    inventory = Inventory(replace(config, model=ModelConfig()), (), list)
+    # The default tiny model is left out, because it would let a cluster without GPUs pass.
+    discovery = NodeDiscovery(replace(config, model=ModelConfig()), (), list)
     for _ in range(ATTEMPTS):
-        stock = inventory.look(None)
-        nodes = {node.id: node for node in stock.nodes}
-        if hosts.keys() <= nodes.keys() | stock.refused.keys():
+        resources = discovery.refresh(None)
+        nodes = {node.id: node for node in resources.nodes}
+        if hosts.keys() <= nodes.keys() | resources.rejected.keys():
             break
-    for node_id in sorted((hosts.keys() | stock.refused.keys()) - nodes.keys()):
+    for node_id in sorted((hosts.keys() | resources.rejected.keys()) - nodes.keys()):
         unusable = (
             f"Ray counts GPUs on node {node_id[:8]} on {hosts.get(node_id)}, but the node did not "
             "answer, or `nvidia-smi` shows none there."
         )
-        message = stock.refused.get(node_id, unusable)
+        message = resources.rejected.get(node_id, unusable)
         check.problems.append(Finding("cluster", message, NODE_REMEDY, node_id, hosts.get(node_id)))
-    _report_missing_gpus(check, stock)
-    for failure in pool.start(stock.nodes):
+    _report_missing_gpus(check, resources)
+    for failure in pool.start(resources.nodes):
         check.report(reason_for(failure), NODE_REMEDY, nodes.get(min(failure.nodes, default="")))
 
-    kinds = Counter((len(own), node.gpu) for node, own in pool.by_node().items())
-    parts = [f"{counted(count, 'node')} of {gpus} × {gpu}" for (gpus, gpu), count in kinds.items()]
+    kinds = Counter((len(workers), node.gpu) for node, workers in pool.by_node().items())
+    parts = [f"{pluralize(n, 'node')} of {gpus} × {gpu}" for (gpus, gpu), n in kinds.items()]
     check.summary = f"Workers run on {' and '.join(parts)}." if parts else "No worker runs."
     if any(node.virtual for node in pool.by_node()):
         check.summary += " A virtual GPU is a CPU process."
     return check
 
 
-def _report_missing_gpus(check: Check, stock: Stock) -> None:
-    if stock.taken:
+def _report_missing_gpus(check: Check, resources: ClusterResources) -> None:
+    if resources.busy_gpus:
         check.report(
-            f"Other jobs hold {counted(stock.taken, 'GPU')}, which could not be checked.",
+            f"Other jobs hold {pluralize(resources.busy_gpus, 'GPU')}, which could not be checked.",
             "Run doctor again when they have ended. `ray status` shows what is in use.",
-            is_problem=not stock.nodes,
+            is_problem=not resources.nodes,
         )
-    elif not stock.nodes and not check.problems:
+    elif not resources.nodes and not check.problems:
         check.report(
             "The cluster has no GPU.",
             "Add nodes with GPUs, or let the autoscaler start some: doctor does not ask it for "

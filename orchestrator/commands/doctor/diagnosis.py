@@ -1,4 +1,4 @@
-"""What `doctor` found. `--json` prints `Diagnosis.to_dict()`."""
+"""These classes hold what `doctor` found. `--json` prints `Diagnosis.to_dict()`."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that is wrong or worth knowing, with the node and the GPU that it is about."""
+    """A finding is a problem or a note, with the node and the GPU that it is about."""
 
     check: str
     message: str
@@ -28,23 +28,25 @@ class Check:
     summary: str = ""
     skipped: bool = False
     measurements: list[dict[str, Any]] = field(default_factory=list)
+    """These are the rows of the check's table."""
     problems: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     """These do not make the check fail."""
 
     @property
     def status(self) -> Literal["ok", "failed", "skipped"]:
-        return "failed" if self.problems else "skipped" if self.skipped else "ok"
+        if self.problems:
+            return "failed"
+        return "skipped" if self.skipped else "ok"
 
     def report(
         self,
         message: str,
         remedy: str,
-        about: "Node | GpuWorker | None" = None,
-        *,
+        at: "Node | GpuWorker | None" = None,
         is_problem: bool = True,
     ) -> None:
-        finding = Finding(self.name, message, remedy, **(location_of(about) if about else {}))
+        finding = Finding(self.name, message, remedy, **(location_of(at) if at else {}))
         findings = self.problems if is_problem else self.notes
         if finding not in findings:
             findings.append(finding)
@@ -59,7 +61,6 @@ def location_of(about: "Node | GpuWorker") -> dict[str, Any]:
 @dataclass(frozen=True)
 class Diagnosis:
     checks: dict[str, Check]
-    """The checks by name, in the order in which they ran."""
     seconds: float
 
     @property

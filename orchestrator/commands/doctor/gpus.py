@@ -1,4 +1,4 @@
-"""Checks that each GPU computes right, and is as fast as the catalogue and its peers suggest."""
+"""This module checks each GPU's results, and compares its speed with its peers and its specs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -10,24 +10,27 @@ import torch
 from orchestrator.cluster.diagnostic_pool import Call, DiagnosticPool, GpuWorker, reason_for
 from orchestrator.commands.doctor.diagnosis import Check, location_of
 from orchestrator.commands.doctor.outliers import find_slow, peer_speeds
-from orchestrator.config.words import counted
+from orchestrator.common.format import pluralize
 from orchestrator.engine.probe import measure_gpu
 from orchestrator.engine.selftest import SelfTest, self_test
 from orchestrator.planner.hardware import Node
-from strategies.grid import Grid
+from strategies.grid import ParallelDims
 
 SPEEDS = {
     "tensor": ("multiplies matrices", "TFLOP/s", 1e12),
     "memory": ("copies its memory", "GB/s", 1e9),
     "pcie": ("reads the host's memory", "GB/s", 1e9),
 }
-LEAST_SHARE_OF_PEERS = {"tensor": 0.8, "memory": 0.8, "pcie": 0.4}
-LEAST_SHARE_OF_VIRTUAL_PEERS = 0.5
+"""Each measured speed has a phrase for messages, a unit, and the size of that unit."""
+MIN_SHARE_OF_PEERS = {"tensor": 0.8, "memory": 0.8, "pcie": 0.4}
+MIN_SHARE_OF_VIRTUAL_PEERS = 0.5
 """A core whose other hardware thread is busy can lose almost half of its speed."""
-LEAST_SHARE_OF_CATALOGUE = {"tensor": 0.4, "memory": 0.5, "pcie": 0.1}
-LEAST_TENSOR_SHARE_OF_A_PCIE_CARD = 0.25
-"""A card such as the T4 reaches its power limit far below its maker's peak."""
+MIN_SHARE_OF_CATALOGUE = {"tensor": 0.4, "memory": 0.5, "pcie": 0.1}
+MIN_TENSOR_SHARE_OF_A_PCIE_CARD = 0.25
+"""A card such as the T4 reaches its power limit far below its advertised peak."""
 Speed = tuple[GpuWorker, str]
+"""This names one measurement: a worker, and a key of `SPEEDS`."""
+Speeds = Mapping[Speed, float]
 
 
 def check_gpus(pool: DiagnosticPool) -> Check:
@@ -36,13 +39,13 @@ def check_gpus(pool: DiagnosticPool) -> Check:
     def on_each(function: Callable[..., Any]) -> dict[GpuWorker, Any]:
         results = {}
         calls = {worker: Call([worker], function, (worker.node.bf16,)) for worker in pool.workers}
-        for worker, ending in pool.run(calls).items():
-            if ending.failure:
-                message = f"{worker} failed while it was checked. {reason_for(ending.failure)}"
-                check.report(message, _remedy_for_a_fault(worker), worker)
+        for worker, result in pool.run(calls).items():
+            if result.failure:
+                message = f"{worker} failed while it was checked. {reason_for(result.failure)}"
+                check.report(message, _remedy_for_fault(worker), worker)
                 pool.kill(worker)
             else:
-                results[worker] = ending.result
+                results[worker] = result.result
         return results
 
     def measure() -> dict[Speed, float]:
@@ -51,34 +54,27 @@ def check_gpus(pool: DiagnosticPool) -> Check:
 
     errors = wrong_results(on_each(_self_test))
     for worker, error in errors.items():
-        check.report(f"{worker} computes wrongly: {error}.", _remedy_for_a_fault(worker), worker)
+        check.report(f"{worker} computes wrongly: {error}.", _remedy_for_fault(worker), worker)
 
-    speeds, slower_than = find_slow(measure, _kind_of_speed, _least_share)
+    speeds, slower_than = find_slow(measure, _kind_of_speed, _min_share)
     slow = set()
-    for key, complaint in slow_speeds(speeds, slower_than):
-        check.report(f"{key[0]} is slow: {complaint}.", _remedy_for_slowness(*key), key[0])
-        slow.add(key[0])
+    for (worker, name), reason in slow_speeds(speeds, slower_than):
+        check.report(f"{worker} is slow: {reason}.", _remedy_for_slowness(worker, name), worker)
+        slow.add(worker)
 
-    peers, alive = peer_speeds(speeds, _kind_of_speed), set(pool.workers)
+    peers = peer_speeds(speeds, _kind_of_speed)
+    verdicts = {"failed": set(workers) - set(pool.workers), "wrong": set(errors), "slow": slow}
     for worker in workers:
-        verdicts = {
-            "failed": worker not in alive,
-            "wrong": worker in errors,
-            "slow": worker in slow,
-        }
-        result = ", ".join(word for word, holds in verdicts.items() if holds) or "ok"
+        result = ", ".join(word for word, group in verdicts.items() if worker in group) or "ok"
         figures = _figures(worker, speeds, peers)
         check.measurements.append(location_of(worker) | figures | {"result": result})
-    sound = sum(row["result"] == "ok" for row in check.measurements)
-    check.summary = f"{sound} of {counted(len(workers), 'GPU')} passed for results and speed."
+    passed = sum(row["result"] == "ok" for row in check.measurements)
+    check.summary = f"{passed} of {pluralize(len(workers), 'GPU')} passed for results and speed."
     return check
 
 
 def wrong_results(tests: Mapping[GpuWorker, SelfTest]) -> dict[GpuWorker, str]:
-    """Says what is wrong with each GPU that differs from the reference or from most of its peers.
-
-    The comparison with the peers finds errors that are too small for the reference's tolerance.
-    """
+    """Describes each GPU that differs from the reference, or by even one bit from most peers."""
     wrong = {worker: "; ".join(test.errors) for worker, test in tests.items() if test.errors}
     groups: dict[Hashable, dict[GpuWorker, str]] = defaultdict(dict)
     for worker, test in tests.items():
@@ -89,27 +85,25 @@ def wrong_results(tests: Mapping[GpuWorker, SelfTest]) -> dict[GpuWorker, str]:
         votes = Counter(digests.values())
         for worker, digest in digests.items():
             if 2 * votes[digest] <= len(digests):
-                others = (
-                    f"{len(digests) - votes[digest]} of its {counted(len(digests) - 1, 'peer')}"
-                )
-                wrong.setdefault(worker, f"its {operation} has other bits than that of {others}")
+                others, peers = len(digests) - votes[digest], pluralize(len(digests) - 1, "peer")
+                why = f"its {operation} is not bitwise equal to that of {others} of its {peers}"
+                wrong.setdefault(worker, why)
     return wrong
 
 
-def slow_speeds(
-    speeds: Mapping[Speed, float], slower_than: Mapping[Speed, float]
-) -> Iterator[tuple[Speed, str]]:
-    """Yields each speed that is too far below the peers' or the catalogue's, with a complaint."""
+def slow_speeds(speeds: Speeds, slower_than: Speeds) -> Iterator[tuple[Speed, str]]:
+    """Yields each speed that is too far below the peers' or the catalogue's, with the reason."""
     for key, speed in speeds.items():
-        node, name = key[0].node, key[1]
+        worker, name = key
+        node = worker.node
         action, unit, scale = SPEEDS[name]
         found = f"it {action} at {speed / scale:,.4g} {unit}"
-        peak, least = _catalogue_peak(node, name), LEAST_SHARE_OF_CATALOGUE[name]
+        peak, min_share = _catalogue_peak(node, name), MIN_SHARE_OF_CATALOGUE[name]
         if name == "tensor" and node.speeds.nvlink_gpus != inf:
-            least = LEAST_TENSOR_SHARE_OF_A_PCIE_CARD
+            min_share = MIN_TENSOR_SHARE_OF_A_PCIE_CARD
         if key in slower_than:
             yield key, f"{found}, which is {speed / slower_than[key]:.0%} of its peers' speed"
-        elif peak and speed < least * peak:
+        elif peak and speed < min_share * peak:
             yield key, f"{found}, which is {speed / peak:.0%} of the catalogue's for {node.gpu}"
 
 
@@ -118,7 +112,7 @@ def _catalogue_peak(node: Node, name: str) -> float | None:
 
 
 def _kind(node: Node) -> Hashable:
-    """Hosts may have different CPUs, so virtual GPUs are compared within one host."""
+    """Returns the key of a node's peers. CPUs differ, so a virtual GPU's peers share its host."""
     return node.gpu, node.host if node.virtual else None
 
 
@@ -126,16 +120,14 @@ def _kind_of_speed(key: Speed) -> Hashable:
     return _kind(key[0].node), key[1]
 
 
-def _least_share(key: Speed) -> float:
+def _min_share(key: Speed) -> float:
     worker, name = key
-    if worker.node.virtual:  # Their memory is the host's, so its speed says nothing about one.
-        return LEAST_SHARE_OF_VIRTUAL_PEERS if name == "tensor" else 0
-    return LEAST_SHARE_OF_PEERS[name]
+    if worker.node.virtual:  # Virtual GPUs share the host's memory, so only compute counts.
+        return MIN_SHARE_OF_VIRTUAL_PEERS if name == "tensor" else 0
+    return MIN_SHARE_OF_PEERS[name]
 
 
-def _figures(
-    worker: GpuWorker, speeds: Mapping[Speed, float], peers: Mapping[Speed, float]
-) -> dict[str, float | None]:
+def _figures(worker: GpuWorker, speeds: Speeds, peers: Speeds) -> dict[str, float | None]:
     def ratio(name: str, divisor: float | None) -> float | None:
         speed = speeds.get((worker, name))
         return speed / divisor if speed and divisor else None
@@ -149,7 +141,7 @@ def _figures(
     }
 
 
-def _remedy_for_a_fault(worker: GpuWorker) -> str:
+def _remedy_for_fault(worker: GpuWorker) -> str:
     if worker.node.virtual:
         return "Check that host's memory, its kernel log and its torch, or leave the node out."
     return (
@@ -176,13 +168,13 @@ def _leave_out(worker: GpuWorker) -> str:
     return f"To leave it out, start Ray there without {worker.index} in CUDA_VISIBLE_DEVICES."
 
 
-def _self_test(grid: Grid, bf16: bool) -> SelfTest:
-    if grid.device.type == "cpu":  # Nodes give their workers different numbers of threads.
+def _self_test(grid: ParallelDims, bf16: bool) -> SelfTest:
+    if grid.device.type == "cpu":  # The result must not depend on a node's number of threads.
         torch.set_num_threads(1)
     return self_test(grid.device, bf16=bf16)
 
 
-def _measure(grid: Grid, _bf16: bool) -> dict[str, float]:
+def _measure(grid: ParallelDims, _bf16: bool) -> dict[str, float]:
     if grid.device.type == "cpu":
         torch.set_num_threads(1)
     return measure_gpu(grid.device)

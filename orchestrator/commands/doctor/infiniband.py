@@ -1,19 +1,21 @@
-"""Reads the state of a node's RDMA adapters, and says why NCCL does not use them."""
+"""This module reads the state of a node's RDMA adapters, and says why NCCL does not use them."""
 
 import ctypes
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.cluster.nodes.gpus import read_sysfs
+
 MIN_BYTES_SENT = 2**20
-"""The link probe sends far more than this, and a subnet manager's own traffic is far less."""
+"""The link probe sends far more than this, and a subnet manager sends far less."""
 
 
 class Port(NamedTuple):
     adapter: str
     is_active: bool
     is_infiniband: bool
-    """Otherwise it is Ethernet (RoCE) or EFA, which may never have been meant for RDMA."""
+    """If this is False, the port is Ethernet (RoCE) or EFA, and may not be meant for RDMA."""
     bytes_sent: int | None
     """This is None where the driver has no such counter."""
 
@@ -23,15 +25,15 @@ class RdmaState(NamedTuple):
     has_libibverbs: bool
     has_device_files: bool
     disabled_by: str | None
-    """The environment variable that tells NCCL to use sockets, if one does."""
+    """This is the environment variable that tells NCCL to use sockets, if one does."""
 
 
 def read_rdma_state(_grid: object, root: Path = Path("/")) -> RdmaState:
     ports = []
     for folder in sorted(root.glob("sys/class/infiniband/*/ports/*")):
-        words = _read(folder / "counters/port_xmit_data")  # It counts in units of 4 bytes.
-        is_active = "ACTIVE" in _read(folder / "state")
-        is_infiniband = _read(folder / "link_layer") == "InfiniBand"
+        words = read_sysfs(folder / "counters/port_xmit_data")  # The counter is in 4-byte words.
+        is_active = "ACTIVE" in read_sysfs(folder / "state")
+        is_infiniband = read_sysfs(folder / "link_layer") == "InfiniBand"
         sent = 4 * int(words) if words.isdigit() else None
         ports.append(Port(folder.parents[1].name, is_active, is_infiniband, sent))
     settings = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
@@ -41,10 +43,7 @@ def read_rdma_state(_grid: object, root: Path = Path("/")) -> RdmaState:
 
 
 def why_unused(before: RdmaState, after: RdmaState | None) -> tuple[str, str] | None:
-    """Returns the reason and the remedy if the node has adapters that NCCL does not use.
-
-    `after` is the state once the link probe has crossed the network, or None if it could not.
-    """
+    """Returns the reason and the remedy if the node has adapters that NCCL does not use."""
     if not before.ports:
         return None
     if not any(port.is_active for port in before.ports):
@@ -57,6 +56,7 @@ def why_unused(before: RdmaState, after: RdmaState | None) -> tuple[str, str] | 
     if not before.has_device_files:
         remedy = "Give the container /dev/infiniband and the capability IPC_LOCK."
         return "/dev/infiniband has no devices", remedy
+    # `after` was read once the link probe had crossed the network. It is None if the probe failed.
     sent = _bytes_sent(before), _bytes_sent(after) if after else None
     if sent[0] is not None and sent[1] is not None and sent[1] - sent[0] < MIN_BYTES_SENT:
         remedy = (
@@ -72,15 +72,8 @@ def _bytes_sent(state: RdmaState) -> int | None:
     return None if None in counters else sum(filter(None, counters))
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _can_load_libibverbs() -> bool:
-    """NCCL loads the library in the same way, and uses sockets without a word if it cannot."""
+    """Loads the library as NCCL does. NCCL silently falls back to sockets if that fails."""
     try:
         ctypes.CDLL("libibverbs.so.1")
     except OSError:

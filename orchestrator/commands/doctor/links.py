@@ -1,4 +1,4 @@
-"""Checks the bandwidth inside each node and between nodes, with the planner's own probe."""
+"""This module checks the bandwidth inside each node and between nodes."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from orchestrator.cluster.diagnostic_pool import Call, DiagnosticPool, reason_fo
 from orchestrator.commands.doctor.diagnosis import Check, location_of
 from orchestrator.commands.doctor.infiniband import RdmaState, read_rdma_state, why_unused
 from orchestrator.commands.doctor.outliers import find_slow
+from orchestrator.common.format import pluralize
 from orchestrator.config.schema import ClusterConfig
-from orchestrator.config.words import counted
 from orchestrator.engine.probe import measure_link
 from orchestrator.planner.hardware import Node
 
 HANG_TIMEOUTS = 3
-LEAST_SHARE_OF_PEERS, LEAST_SHARE_OF_VIRTUAL_PEERS = 0.6, 0.15
-LEAST_SHARE_OF_NETWORK = 0.25
-LEAST_SHARE_OF_PCIE = 0.05
+MIN_SHARE_OF_PEERS, MIN_SHARE_OF_VIRTUAL_PEERS = 0.6, 0.15
+MIN_SHARE_OF_NETWORK = 0.25
+MIN_SHARE_OF_PCIE = 0.05
 """GPUs without NVLink share switches, and may have to send through the host's memory."""
 INSIDE_REMEDY = (
     "Check `nvidia-smi nvlink -s` and `nvidia-smi topo -m`, that the fabric manager runs, and that "
@@ -31,7 +31,7 @@ FAILURE_REMEDY = (
 
 @dataclass(frozen=True)
 class Link:
-    """The GPUs of one node, or `gpus` GPUs on each of two nodes that send to each other."""
+    """A link joins the GPUs of one node, or `gpus` GPUs on each of two nodes."""
 
     nodes: tuple[Node, ...]
     gpus: int
@@ -48,28 +48,29 @@ class Link:
         where = "between" if self.is_network else "inside"
         return f"The link {where} {' and '.join(map(str, self.nodes))}"
 
-    def in_words(self, speed: float) -> str:
-        """`speed` is the bytes a second of one GPU. A network's figure is that of the node."""
+    def format_speed(self, speed: float) -> str:
+        """Formats one GPU's bytes per second. For a network, it gives the whole node's speed."""
         if self.is_network:
             return f"{speed * self.gpus * 8 / 1e9:,.4g} Gbit/s"
         return f"{speed / 1e9:,.3g} GB/s"
 
 
-def links_among(gpus: Mapping[Node, int]) -> list[Link]:
-    """Returns each node's inner link, and a ring of pairs in which like nodes are neighbours.
+Speeds = Mapping[Link, float]
 
-    Each node has two partners in the ring, which tells a slow node from its partner.
-    """
+
+def links_among(gpus: Mapping[Node, int]) -> list[Link]:
+    """Returns each node's inner link, and a ring of pairs, so that each node has two partners."""
     ring = sorted(gpus, key=lambda node: (node.gpu, gpus[node]))
     pairs = list(zip(ring, [*ring[1:], *ring[:1]], strict=True))
-    pairs = pairs if len(ring) > 2 else pairs[: len(ring) - 1]
+    if len(ring) <= 2:  # Closing the ring would repeat a pair, or pair a node with itself.
+        pairs = pairs[:-1]
     inner = [Link((node,), count) for node, count in gpus.items() if count > 1]
     return inner + [Link(pair, min(gpus[node] for node in pair)) for pair in pairs]
 
 
 def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
     workers = pool.by_node()
-    links = links_among({node: len(own) for node, own in workers.items()})
+    links = links_among({node: len(workers[node]) for node in workers})
     if not links:
         return Check("links", "There is only one GPU.", skipped=True)
     check = Check("links")
@@ -85,22 +86,22 @@ def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
 
     def measure() -> dict[Link, float]:
         speeds = {}
-        for link, ending in pool.run(calls, hang_timeouts=HANG_TIMEOUTS).items():
-            if ending.failure:
-                message = f"{link} could not be measured. {reason_for(ending.failure)}"
+        for link, result in pool.run(calls, hang_timeouts=HANG_TIMEOUTS).items():
+            if result.failure:
+                message = f"{link} could not be measured. {reason_for(result.failure)}"
                 check.report(message, FAILURE_REMEDY, None if link.is_network else link.nodes[0])
                 del calls[link]
             else:
-                speeds[link] = ending.result
+                speeds[link] = result.result
         return speeds
 
     def rdma_states() -> dict[Node, RdmaState]:
         nodes = {n for link in links if link.crosses_hosts for n in link.nodes if not n.virtual}
-        reads = {n: Call(own[:1], read_rdma_state) for n, own in workers.items() if n in nodes}
-        return {node: ending.result for node, ending in pool.run(reads).items() if ending.result}
+        reads = {n: Call(workers[n][:1], read_rdma_state) for n in workers if n in nodes}
+        return {node: result.result for node, result in pool.run(reads).items() if result.result}
 
     before = rdma_states()
-    speeds, slower_than = find_slow(measure, _kind, _least_share)
+    speeds, slower_than = find_slow(measure, _kind, _min_share)
     slow = judge_links(check, speeds, slower_than, config)
     judge_adapters(check, speeds, slow, before, rdma_states())
 
@@ -115,28 +116,23 @@ def check_links(pool: DiagnosticPool, config: ClusterConfig) -> Check:
             "result": "failed" if not speed else "slow" if link in slow else "ok",
         }
         check.measurements.append(row)
-    sound = sum(row["result"] == "ok" for row in check.measurements)
-    check.summary = (
-        f"{sound} of {counted(len(links), 'link')} passed for the speed of an all-reduce."
-    )
+    passed = sum(row["result"] == "ok" for row in check.measurements)
+    check.summary = f"{passed} of {pluralize(len(links), 'link')} passed for all-reduce speed."
     return check
 
 
 def judge_links(
-    check: Check,
-    speeds: Mapping[Link, float],
-    slower_than: Mapping[Link, float],
-    config: ClusterConfig,
+    check: Check, speeds: Speeds, slower_than: Speeds, config: ClusterConfig
 ) -> set[Link]:
-    """Reports the links that are far slower than their peers or than is usual, and returns them."""
+    """Reports and returns the links that are far slower than their peers or their peak."""
     explained: set[Link] = set()
     for node in dict.fromkeys(node for link in slower_than for node in link.nodes):
-        own = [link for link in speeds if link.is_network and node in link.nodes]
-        if len(own) > 1 and all(link in slower_than for link in own):
-            best = max(own, key=speeds.__getitem__)
+        node_links = [link for link in speeds if link.is_network and node in link.nodes]
+        if len(node_links) > 1 and all(link in slower_than for link in node_links):
+            best = max(node_links, key=speeds.__getitem__)
             message = f"The network of {node} is slow: {_compared(best, speeds, slower_than)}."
             check.report(message, NETWORK_REMEDY, node)
-            explained.update(own)
+            explained.update(node_links)
     for link in (link for link in slower_than if link not in explained):
         message = f"{link} is slow: {_compared(link, speeds, slower_than)}."
         if link.is_network:
@@ -145,10 +141,10 @@ def judge_links(
             remedy = "Look for other work on it." if link.nodes[0].virtual else INSIDE_REMEDY
             check.report(message, remedy, link.nodes[0])
 
-    below = [k for k, v in speeds.items() if k not in slower_than and v < _least_speed(k, config)]
+    below = [k for k, v in speeds.items() if k not in slower_than and v < _min_speed(k, config)]
     for link in (link for link in below if not link.is_network):
-        node, usual = link.nodes[0], link.in_words(_usual_speed(link, config) or 0)
-        message = f"{link} is slow: it reaches {link.in_words(speeds[link])} of {usual}."
+        node, usual = link.nodes[0], link.format_speed(_usual_speed(link, config) or 0)
+        message = f"{link} is slow: it reaches {link.format_speed(speeds[link])} of {usual}."
         check.report(message, INSIDE_REMEDY, node)
     if networks := [link for link in below if link.is_network]:
         _report_slow_network(check, networks, speeds, config)
@@ -156,14 +152,14 @@ def judge_links(
 
 
 def _report_slow_network(
-    check: Check, links: Sequence[Link], speeds: Mapping[Link, float], config: ClusterConfig
+    check: Check, links: Sequence[Link], speeds: Speeds, config: ClusterConfig
 ) -> None:
     best = max(links, key=speeds.__getitem__)
     source = "cluster.network_gbps says" if config.network_gbps else "such nodes usually have"
-    usual = best.in_words(_usual_speed(best, config) or 0)
+    usual = best.format_speed(_usual_speed(best, config) or 0)
     check.report(
-        f"The network is slow: it reaches {best.in_words(speeds[best])} at best on "
-        f"{counted(len(links), 'link')}, and {source} {usual}. "
+        f"The network is slow: it reaches {best.format_speed(speeds[best])} at best on "
+        f"{pluralize(len(links), 'link')}, and {source} {usual}. "
         "InfiniBand, RoCE or EFA may be missing.",
         "Use nodes that have it, and give their containers its devices and libraries. If the "
         "network is meant to be this slow, set cluster.network_gbps to its speed.",
@@ -172,40 +168,40 @@ def _report_slow_network(
 
 def judge_adapters(
     check: Check,
-    speeds: Mapping[Link, float],
+    speeds: Speeds,
     slow: set[Link],
     before: Mapping[Node, RdmaState],
     after: Mapping[Node, RdmaState],
 ) -> None:
-    """Reports the nodes whose RDMA adapters NCCL does not use.
-
-    Many Ethernet cards offer RDMA that nobody has set up. Those count only if the network is slow.
-    """
+    """Reports the nodes whose RDMA adapters NCCL does not use."""
     for node, state in before.items():
-        own = [link for link in speeds if link.crosses_hosts and node in link.nodes]
-        if not (unused := why_unused(state, after.get(node) if own else None)):
+        node_links = [link for link in speeds if link.crosses_hosts and node in link.nodes]
+        if not (unused := why_unused(state, after.get(node) if node_links else None)):
             continue
         is_infiniband = any(port.is_infiniband for port in state.ports)
         adapters = ", ".join(dict.fromkeys(port.adapter for port in state.ports))
         kind = "InfiniBand" if is_infiniband else "RDMA"
         message = f"NCCL does not use the {kind} adapters of {node} ({adapters}): {unused[0]}."
-        check.report(message, unused[1], node, is_problem=is_infiniband or bool(slow & set(own)))
+        # Many Ethernet cards have RDMA that nobody has set up. That matters only on a slow network.
+        is_slow = not slow.isdisjoint(node_links)
+        check.report(message, unused[1], node, is_problem=is_infiniband or is_slow)
 
 
-def _compared(link: Link, speeds: Mapping[Link, float], peers: Mapping[Link, float]) -> str:
-    return f"it reaches {link.in_words(speeds[link])}, and its peers {link.in_words(peers[link])}"
+def _compared(link: Link, speeds: Speeds, peers: Speeds) -> str:
+    speed, usual = link.format_speed(speeds[link]), link.format_speed(peers[link])
+    return f"it reaches {speed}, and its peers {usual}"
 
 
 def _kind(link: Link) -> Hashable:
     return tuple(sorted(node.gpu for node in link.nodes)), link.gpus, link.crosses_hosts
 
 
-def _least_share(link: Link) -> float:
-    return LEAST_SHARE_OF_VIRTUAL_PEERS if link.nodes[0].virtual else LEAST_SHARE_OF_PEERS
+def _min_share(link: Link) -> float:
+    return MIN_SHARE_OF_VIRTUAL_PEERS if link.nodes[0].virtual else MIN_SHARE_OF_PEERS
 
 
 def _usual_speed(link: Link, config: ClusterConfig) -> float | None:
-    """Returns the peak for one GPU, from the catalogue or from the user, if either gives one."""
+    """Returns one GPU's peak bytes per second, if the catalogue or the user gives one."""
     in_catalogue = all(node.known and not node.virtual for node in link.nodes)
     if link.is_network:
         is_known = config.network_gbps or (in_catalogue and link.crosses_hosts)
@@ -214,11 +210,11 @@ def _usual_speed(link: Link, config: ClusterConfig) -> float | None:
     return (speeds.nvlink if speeds.nvlink_gpus == inf else speeds.pcie) if in_catalogue else None
 
 
-def _least_speed(link: Link, config: ClusterConfig) -> float:
+def _min_speed(link: Link, config: ClusterConfig) -> float:
     if not (usual := _usual_speed(link, config)):
         return 0
     if link.is_network:
-        return LEAST_SHARE_OF_NETWORK * usual
+        return MIN_SHARE_OF_NETWORK * usual
     speeds = link.nodes[0].speeds
-    # An all-reduce that PCIe could have carried has not used NVLink.
-    return speeds.pcie if speeds.nvlink_gpus == inf else LEAST_SHARE_OF_PCIE * usual
+    # An all-reduce that is slower than PCIe's peak has not used NVLink.
+    return speeds.pcie if speeds.nvlink_gpus == inf else MIN_SHARE_OF_PCIE * usual

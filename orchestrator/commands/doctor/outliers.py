@@ -1,4 +1,4 @@
-"""Finds the GPUs or links that are slower than their peers, and stay so when measured again."""
+"""This module finds the GPUs or links that are slower than their peers in every measurement."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -25,29 +25,25 @@ def peer_speeds(speeds: Mapping[Key, float], kind: Callable[[Key], Hashable]) ->
 def find_slow(
     measure: Callable[[], Mapping[Key, float]],
     kind: Callable[[Key], Hashable],
-    least_share: Callable[[Key], float],
+    min_share: Callable[[Key], float],
 ) -> tuple[dict[Key, float], dict[Key, float]]:
     """Returns each key's best speed, and for each slow key the speed of its peers.
 
-    A key is slow if it stays under `least_share` of its peers' speed in every round. Each round
+    A key is slow if it stays under `min_share` of its peers' speed in every round. Each round
     measures the peers again too, so that a load which comes or goes is not blamed on one of them.
     """
+
+    def slow_in(speeds: Mapping[Key, float]) -> dict[Key, float]:
+        peers = peer_speeds(speeds, kind)
+        return {key: usual for key, usual in peers.items() if speeds[key] < min_share(key) * usual}
+
     best: dict[Key, float] = {}
     suspects: set[Key] | None = None
     for _ in range(ROUNDS):
         speeds = measure()
         best |= {key: max(speed, best.get(key, 0)) for key, speed in speeds.items()}
-        slow = _slow(speeds, kind, least_share).keys() & _slow(best, kind, least_share).keys()
+        slow = slow_in(speeds).keys() & slow_in(best).keys()
         suspects = slow if suspects is None else suspects & slow
         if not suspects:
             return best, {}
-    return best, {k: v for k, v in _slow(best, kind, least_share).items() if k in (suspects or ())}
-
-
-def _slow(
-    speeds: Mapping[Key, float],
-    kind: Callable[[Key], Hashable],
-    least_share: Callable[[Key], float],
-) -> dict[Key, float]:
-    peers = peer_speeds(speeds, kind)
-    return {key: usual for key, usual in peers.items() if speeds[key] < least_share(key) * usual}
+    return best, {key: usual for key, usual in slow_in(best).items() if key in (suspects or ())}

@@ -1,4 +1,4 @@
-"""Prints each check as it ends, and the problems with their remedies at the end."""
+"""The view prints each check as it ends, and the problems with their remedies at the end."""
 
 import textwrap
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.commands.doctor.diagnosis import Check, Diagnosis, Finding
-from orchestrator.config.words import counted, duration, in_bytes
+from orchestrator.common.format import format_bytes, format_duration, pluralize
 
 WIDTH = 100
 MAX_ROWS = 16
@@ -40,14 +40,14 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "pid": ("pid", str),
     "gpus": ("GPUs", str),
     "tflops": ("TFLOP/s", _figure),
-    "gb_s": ("GB/s a GPU", _figure),
+    "gb_s": ("GB/s per GPU", _figure),
     "share_of_catalogue": ("of peak", "{:.0%}".format),
     "share_of_peers": ("of peers", "{:.0%}".format),
-    "node_gbps": ("Gbit/s a node", _figure),
+    "node_gbps": ("Gbit/s per node", _figure),
     "memory_gb_s": ("memory GB/s", _figure),
     "pcie_gb_s": ("PCIe GB/s", _figure),
-    "store_gib": ("store", lambda gib: in_bytes(gib * 2**30)),
-    "shm_gib": ("/dev/shm", lambda gib: in_bytes(gib * 2**30)),
+    "store_gib": ("store", lambda gib: format_bytes(gib * 2**30)),
+    "shm_gib": ("/dev/shm", lambda gib: format_bytes(gib * 2**30)),
     "put_gb_s": ("put GB/s", _figure),
     "get_gb_s": ("get GB/s", _figure),
     "write_gb_s": ("write GB/s", _figure),
@@ -61,20 +61,14 @@ class View:
         # Markup is off, as paths, hosts and errors are the user's text.
         self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
         if not self._console.is_terminal:
-            self._console.width = 2 * WIDTH  # In a log, no column should be cut.
-
-    def begin(self, what: str) -> None:
-        self.say(f"Checking {what}. This takes about a minute.\n")
+            self._console.width = 2 * WIDTH  # In a log, no column should be truncated.
 
     def say(self, text: str) -> None:
         self._console.print(_printable(text), soft_wrap=True)
 
     def show(self, check: Check) -> None:
-        label = Text.assemble(
-            (f"{TITLES[check.name]:<14}", "bold"),
-            (f"{check.status:<9}", STATUS_STYLES[check.status]),
-        )
-        self._paragraph(label, check.summary)
+        status = f"{check.status:<9}", STATUS_STYLES[check.status]
+        self._paragraph(Text.assemble((f"{TITLES[check.name]:<14}", "bold"), status), check.summary)
         if check.measurements:
             self._console.print(Padding(_table(check.measurements), (1, 0, 0, 2), expand=False))
         self._console.print()
@@ -84,11 +78,11 @@ class View:
         self._findings("Problem", "bold red", diagnosis.problems)
         verdict = Text("All checks passed", "bold green")
         if not diagnosis.ok:
-            verdict = Text(f"Found {counted(len(diagnosis.problems), 'problem')}", "bold red")
-        self._console.print(verdict + f" in {duration(diagnosis.seconds)}.")
+            verdict = Text(f"Found {pluralize(len(diagnosis.problems), 'problem')}", "bold red")
+        self._console.print(verdict + f" in {format_duration(diagnosis.seconds)}.")
 
     def _findings(self, title: str, style: str, findings: Sequence[Finding]) -> None:
-        """Findings that have the same remedy stand together, and the remedy is printed once."""
+        """Prints the findings grouped by their remedy, so that each remedy is printed once."""
         by_remedy: dict[str, list[str]] = {}
         for finding in findings:
             by_remedy.setdefault(finding.remedy, []).append(finding.message)
@@ -103,15 +97,14 @@ class View:
     def _paragraph(self, label: Text, text: str) -> None:
         """Wraps the text beside its label, and never inside a word or a path."""
         width = max(min(self._console.width, WIDTH) - len(label), 20)
-        lines = textwrap.wrap(
-            _printable(text), width, break_long_words=False, break_on_hyphens=False
-        )
+        text = _printable(text)
+        lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
         body = f"\n{' ' * len(label)}".join(lines)
         self._console.print(Text.assemble(label, body), soft_wrap=True)
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> Table:
-    """Of a long table, the rows that are not ok are shown first. Empty columns are left out."""
+    """Builds a table without empty columns. A long table is truncated, with failed rows first."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     if len(rows) > MAX_ROWS:
         table.caption = f"--json lists all {len(rows)} rows."
@@ -128,5 +121,5 @@ def _table(rows: Sequence[dict[str, Any]]) -> Table:
 
 
 def _printable(text: str) -> str:
-    """Escapes the characters that a terminal would obey."""
+    """Escapes control characters, which a terminal would otherwise interpret."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

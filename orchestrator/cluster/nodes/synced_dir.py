@@ -1,0 +1,108 @@
+"""This module copies the token cache and the weights to nodes that do not share their disk."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.actors import on_node
+
+BLOCK_BYTES = 32 * 2**20
+BLOCK_SECONDS, REMOVE_SECONDS = 120, 30
+Listing = tuple[tuple[str, int, int], ...]
+"""A listing has the name, the size and the modification time of each file in a folder."""
+
+
+@dataclass(frozen=True)
+class SyncedDir:
+    """This is a folder on the driver's machine that every node needs to read."""
+
+    path: Path
+    listing: Listing
+
+    @classmethod
+    def of(cls, path: Path) -> "SyncedDir":
+        return cls(path, _listing(path))
+
+    @property
+    def name(self) -> str:
+        return f"synced-{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
+
+    def local_path(self) -> Path | None:
+        """Returns where this node has the folder or a copy of it, or None if it needs a copy."""
+        if _listing(self.path) == self.listing:
+            return self.path
+        copy = Path(ray_internals.session_folder(), self.name)
+        return copy if copy.exists() else None
+
+
+def sync_to_nodes(directory: SyncedDir, nodes: Sequence[str]) -> dict[str, Exception]:
+    """Copies the folder, reading it once for all nodes. Returns each failed node's error."""
+    failed: dict[str, Exception] = {}
+    for name, offset, block in _blocks(directory):
+        args = directory.name, name, offset, ray.put(block)
+        remaining = [node for node in nodes if node not in failed]
+        calls = {n: _receive.options(**on_node(n)).remote(n, *args) for n in remaining}
+        for node, call in calls.items():
+            try:
+                ray.get(call, timeout=BLOCK_SECONDS)
+            except RayError as error:
+                failed[node] = error
+        if not calls:
+            break
+    return failed
+
+
+def remove_copies(directories: Sequence[SyncedDir], nodes: Sequence[str]) -> None:
+    names = [directory.name for directory in directories]
+    calls = [_remove.options(**on_node(node)).remote(names) for node in nodes]
+    ray.wait(calls, num_returns=len(calls), timeout=REMOVE_SECONDS)
+
+
+def _blocks(synced_dir: SyncedDir) -> Iterator[tuple[str | None, int, bytes]]:
+    """Yields (file name, offset, bytes). A last item with the name None commits the folder.
+
+    If the folder has gone, the nodes get no copy. They can still join, and a worker that needs the
+    folder then reports that it is missing.
+    """
+    with suppress(FileNotFoundError):
+        for name, size, _ in synced_dir.listing:
+            with (synced_dir.path / name).open("rb") as file:
+                for offset in range(0, max(size, 1), BLOCK_BYTES):
+                    yield name, offset, file.read(BLOCK_BYTES)
+        yield None, 0, b""
+
+
+@ray.remote(max_retries=0)
+def _remove(dir_names: list[str]) -> None:
+    for name in dir_names:
+        for folder in Path(ray_internals.session_folder()).glob(f"{name}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@ray.remote(max_retries=0)
+def _receive(node: str, dir_name: str, name: str | None, offset: int, block: Any) -> None:
+    copy = Path(ray_internals.session_folder(), dir_name)
+    (staging_dir := copy.with_suffix(f".{node}")).mkdir(exist_ok=True)
+    if name:
+        with (staging_dir / name).open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(block)
+        return
+    with suppress(OSError):  # Another node on the same host has committed its copy first.
+        staging_dir.rename(copy)
+    shutil.rmtree(staging_dir, ignore_errors=True)
+
+
+def _listing(folder: Path) -> Listing:
+    with suppress(OSError):
+        files = sorted(file for file in folder.iterdir() if file.is_file())
+        return tuple((f.name, f.stat().st_size, int(f.stat().st_mtime)) for f in files)
+    return ()

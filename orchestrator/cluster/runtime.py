@@ -1,0 +1,206 @@
+"""The runtime is the part of a worker that needs torch. It joins a generation and trains in it."""
+
+import gc
+import os
+import pickle
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.cluster import ray_internals
+from orchestrator.cluster.classify import classify
+from orchestrator.cluster.nodes.gpus import local_gpus, machine_gpu_count
+from orchestrator.cluster.run_files import Outbox
+from orchestrator.cluster.snapshots.store import RaySnapshotSink, fetch
+from orchestrator.engine.environment import cpu_threads
+from orchestrator.engine.loop import TrainLoop
+from orchestrator.engine.profiler import StepProfiler
+from orchestrator.engine.rendezvous import ProcessGroupManager
+from orchestrator.engine.snapshotter import Snapshotter
+from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.engine.warmup import warm_up
+from orchestrator.protocol.reports import Report
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.protocol.worker import (
+    Failure,
+    Heartbeat,
+    RankAssignment,
+    TrainRequest,
+    WorkerResult,
+)
+from orchestrator.state.snapshot import Snapshot
+from orchestrator.state.snapshot_index import SnapshotManifest
+from strategies import UserError
+from strategies.grid import ParallelDims
+from strategies.torch_internals import seconds_since_compiling
+
+SendReport = Callable[[Report], None]
+FLUSH_SECONDS = 600
+CONNECT_GRACE_SECONDS = 2
+"""After an abort, a rank has this long to finish creating its NCCL communicators."""
+
+
+class WorkerRuntime:
+    """This class carries out the calls to `Worker`, whose methods document them.
+
+    `signals` has an event for each (generation, name of a flag). `folders` maps the driver's
+    folders to their paths on this node. `gpu` is Ray's id of this worker's GPU.
+    """
+
+    def __init__(
+        self,
+        signals: Mapping[tuple[int, str], threading.Event],
+        folders: Mapping[Path | None, Path],
+        gpu: str | None,
+        outbox: Outbox,
+    ) -> None:
+        self._signals, self._folders, self._gpu = signals, folders, gpu
+        self.outbox = outbox
+        self._device = torch.device("cpu")
+        self._process_groups = ProcessGroupManager()
+        self.generation = -1
+        self.listener: socket.socket | None = None
+        self.loop: TrainLoop | None = None
+
+    def warm_up(self, virtual: bool, spec: bytes | None) -> Failure | None:
+        """Prepares the device. `spec` is pickled, as loading it imports the model's code."""
+        try:
+            if not virtual:
+                self._device = _device_of(self._gpu)
+                cores, gpus = ray_internals.usable_cores(), machine_gpu_count()
+                torch.set_num_threads(cpu_threads(cores, gpus))
+            warm_up(pickle.loads(spec) if spec else None, self._device)
+        except Exception as error:
+            return self._failure(error, f"A worker on {socket.gethostname()}")
+        return None
+
+    def call(
+        self, assignment: RankAssignment, work: Callable[..., Any], *args: Any
+    ) -> WorkerResult:
+        cancelled = self._signals[assignment.generation, "cancel"]
+        try:
+            self._destroy_groups()  # This raises if the GPU has failed since the last generation.
+            self._process_groups = ProcessGroupManager(cancelled)
+            self.generation = assignment.generation
+            layout, rank, address = assignment.layout, assignment.rank, assignment.address
+            grid = self._process_groups.init(layout, rank, self._device, address, self.listener)
+            moved = (a.moved(self._folders) if isinstance(a, TrainSpec) else a for a in args)
+            return WorkerResult(result=work(grid, *moved))
+        except Exception as error:
+            if cancelled.is_set():
+                self._exit_if_cuda_has_failed()
+                return WorkerResult()
+            return WorkerResult(self._failure(error, f"Rank {assignment.rank}"))
+
+    def train(
+        self, assignment: RankAssignment, request: TrainRequest, nodes: list[str], send: SendReport
+    ) -> WorkerResult:
+        result = self.call(assignment, self._train, request, nodes, send)
+        snapshots = None
+        if self.loop:
+            snapshots, self.loop.stepping_since = self.loop.snapshotter, None
+        if result.failure and result.failure.cause == "hardware":
+            return result  # The GPU's memory can no longer be read or trusted.
+        live_shards = snapshots.list_live_shards() if snapshots else None
+        return WorkerResult(result.failure, live_shards=live_shards)
+
+    def _train(
+        self, grid: ParallelDims, request: TrainRequest, nodes: list[str], send: SendReport
+    ) -> None:
+        cancelled = partial(self._is_signalled, "cancel")
+        spec, origin = request.spec.moved(self._folders), request.origin
+        trainer = Trainer(spec, grid, cancelled, assignment=request.assignment)
+        if isinstance(origin, SnapshotManifest):
+            trainer.restore(Snapshot(origin, partial(fetch, request.stores, cancelled)))
+        else:
+            trainer.restore(origin)
+        snapshots = None
+        if request.snapshots_fit:
+            sink = RaySnapshotSink([request.stores[node] for node in nodes])
+            snapshots = Snapshotter(trainer, sink, self.generation)
+
+        def poll_flags() -> ControlFlags:
+            return ControlFlags(stop=self._is_signalled("stop"), pause=self._is_signalled("pause"))
+
+        traces = Path(ray_internals.session_folder(), f"traces-{request.attempt}")
+        settings = request.snapshots_fit, request.last_save, StepProfiler(traces, self.outbox.add)
+        self.loop = TrainLoop(trainer, request.attempt, send, poll_flags, snapshots, *settings)
+        self.loop.run()
+
+    def heartbeat(self) -> Heartbeat:
+        since = self.loop and self.loop.stepping_since
+        return Heartbeat(time.monotonic() - since if since else 0.0, seconds_since_compiling())
+
+    def flush_shards(self, indices: Collection[int], stores: list[Any]) -> None:
+        assert self.loop and self.loop.snapshotter
+        self.loop.snapshotter.sink = sink = RaySnapshotSink(stores)
+        self.loop.snapshotter.flush_shards(set(indices))
+        sink.is_busy(FLUSH_SECONDS)
+
+    def abort(self, generation: int) -> None:
+        if generation == self.generation:
+            process_groups = self._process_groups
+            process_groups.abort()
+            # An abort cannot reach a communicator that is still being created. The rank has no
+            # state yet, so an exit is the quickest way to free its GPU.
+            if not process_groups.wait_until_not_connecting(CONNECT_GRACE_SECONDS):
+                os._exit(1)
+
+    def release_gpu(self, generation: int) -> None:
+        if generation == self.generation:
+            self._destroy_groups()
+
+    def _destroy_groups(self) -> None:
+        self.loop = None
+        self._process_groups.destroy()
+        self._process_groups = ProcessGroupManager()
+        gc.collect()  # The model's hooks form reference cycles.
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _exit_if_cuda_has_failed(self) -> None:
+        """Exits after a CUDA error, which is permanent. An abort's garbage data can cause one."""
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+        except RuntimeError:
+            _log_exception()
+            os._exit(1)
+
+    def _failure(self, error: Exception, who: str) -> Failure:
+        _log_exception()
+        failure = classify(error, who, self._gpu)
+        # After a failed kernel, the next call may report something else, such as an allocation
+        # that failed. CUDA repeats the real error on every call, and `query` gets it at once.
+        if self._device.type == "cuda" and torch.cuda.is_initialized():
+            try:
+                torch.cuda.current_stream(self._device).query()
+            except RuntimeError as sticky:
+                return classify(sticky, who, self._gpu)
+        return failure
+
+    def _is_signalled(self, name: str) -> bool:
+        return self._signals[self.generation, name].is_set()
+
+
+def _log_exception() -> None:
+    with suppress(OSError):  # The node's disk may be full.
+        traceback.print_exc()
+
+
+def _device_of(gpu_id: str | None) -> torch.device:
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"{socket.gethostname()} has a GPU that torch {torch.__version__} cannot use. "
+            "Install a CUDA build that suits its driver, or set cluster.device=cpu."
+        )
+    visible = [gpu.id for gpu in local_gpus()]
+    return torch.device("cuda", visible.index(str(gpu_id)))

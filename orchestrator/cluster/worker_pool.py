@@ -1,0 +1,209 @@
+"""The worker pool owns all actors of a run: its snapshot stores, and its workers in any state."""
+
+import pickle
+import time
+import uuid
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError
+
+from orchestrator.cluster.actors import START_SECONDS, death_reason, finished, on_node
+from orchestrator.cluster.heartbeats import Heartbeats
+from orchestrator.cluster.nodes.discovery import NodeDiscovery, alive_nodes
+from orchestrator.cluster.nodes.synced_dir import SyncedDir
+from orchestrator.cluster.run_files import FileCollector
+from orchestrator.cluster.snapshots.store import SnapshotStores
+from orchestrator.cluster.worker import THREADS, Worker
+from orchestrator.config.schema import ElasticConfig
+from orchestrator.planner.hardware import Node
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.protocol.worker import Failure
+from strategies import Layout
+
+WARM_SECONDS = 600
+HANG_TIMEOUTS_WHILE_WARMING = 4
+"""A worker that warms up may be silent for longer, as loading a library stops all its threads."""
+POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    node: Node
+    actor: Any
+    pending_call: Any
+    """This is first the call to `pid`, then the call to `warm_up`, and None once that has ended."""
+    label: str = "Worker"
+    pid: int | None = None
+    started_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_warm(self) -> bool:
+        return self.pending_call is None
+
+
+class WorkerPool:
+    """This class starts and kills the workers. Leaving its `with` block kills them all.
+
+    A worker is *warm* once it has imported torch and is ready to join a process group. With a
+    `spec`, it also loads that model's code and kernels. A method that takes a sequence of `nodes`
+    expects the node of each rank, so a node is listed once for each worker that it should have.
+    """
+
+    def __init__(self, spec: TrainSpec | None = None) -> None:
+        self._spec = pickle.dumps(spec) if spec else None
+        self.synced_dirs = [SyncedDir.of(folder) for folder in spec.folders] if spec else []
+        run = PurePosixPath(spec.config.run.dir or "").name if spec else "probe"
+        self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
+        timeout_s = (spec.config.elastic if spec else ElasticConfig()).hang_timeout_s
+        self._warming = Heartbeats[WorkerHandle](HANG_TIMEOUTS_WHILE_WARMING * timeout_s)
+        self._actor_class: Any = ray.remote(max_concurrency=THREADS)(Worker)
+        """This is created only once, because Ray never frees an actor class."""
+        self._worker_numbers, self._generations = count(), count()
+        self.handles: list[WorkerHandle] = []
+        self.stores = SnapshotStores(self._prefix)
+        self.files = FileCollector()
+        self._quarantined: dict[str, set[str]] = defaultdict(set)
+        self._placeholders: list[WorkerHandle] = []
+        """These idle actors reserve quarantined GPUs, so that Ray assigns the node's other GPUs."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill(self.handles)
+        self.stores.kill(list(self.stores.actors))
+
+    def next_generation(self) -> int:
+        return next(self._generations)
+
+    def warm_up_for(self, spec: TrainSpec) -> None:
+        """Makes later workers warm up for this spec, whose precision and kernels a plan has set."""
+        self._spec = pickle.dumps(spec)
+
+    def count(self, *, warm: bool = False) -> Counter[str]:
+        """Counts the workers for each node id. With `warm`, it counts only the warm workers."""
+        return Counter(h.node.id for h in list(self.handles) if h.is_warm or not warm)
+
+    def reserved_gpus(self) -> Counter[str]:
+        """Counts the GPUs that this run has reserved on each node, quarantined ones included."""
+        return Counter(handle.node.id for handle in (*self.handles, *self._placeholders))
+
+    def quarantine(self, node_id: str, gpu: str) -> None:
+        self._quarantined[node_id].add(gpu)
+
+    def can_run(self, nodes: Sequence[Node]) -> bool:
+        """Returns whether there is a warm worker for each rank."""
+        return not Counter(node.id for node in nodes) - self.count(warm=True)
+
+    def start_workers(self, nodes: Sequence[Node], layout: Layout | None = None) -> None:
+        """Starts the workers that are missing, and does not wait. `layout` only labels them."""
+        available, gpus = self.count(), int(NodeDiscovery.has_gpu_resource())
+        for rank, node in enumerate(nodes):
+            available[node.id] -= 1
+            if available[node.id] < 0:
+                label = f"Started as {layout.describe(rank)}" if layout else "Worker"
+                self._start_worker(node, label, gpus)
+
+    def _start_worker(self, node: Node, label: str, gpus: int) -> None:
+        name = f"{self._prefix}/worker-{next(self._worker_numbers)}"
+        options = self._actor_class.options(name=name, num_gpus=gpus, **on_node(node.id))
+        actor = options.remote(label, self.files.token)
+        self.handles.append(WorkerHandle(node, actor, actor.pid.remote(), label))
+
+    def ensure_ready(self, nodes: Sequence[Node]) -> Failure | None:
+        """Starts the missing workers, and waits until all are warm or one has failed."""
+        self.start_workers(nodes)
+        while not self.can_run(nodes):
+            if failures := self.poll_startup(POLL_SECONDS):
+                return failures[0]
+        return None
+
+    def poll_startup(self, wait_seconds: float = 0) -> list[Failure]:
+        """Advances the start-up of new workers. Kills those that failed, and returns why."""
+        cold = {handle: handle.pending_call for handle in self.handles if not handle.is_warm}
+        outcomes = {handle: self._advance(handle) for handle in finished(cold, wait_seconds)}
+        waiting = [handle for handle in cold if handle not in outcomes]
+        self._warming.forget(outcomes)
+        self._warming.poll()
+        if self._warming.is_due:
+            self._warming.beat({handle: handle.actor for handle in waiting if handle.pid})
+        outcomes |= {handle: self._timeout_failure(handle) for handle in waiting}
+        failures = {handle: failure for handle, failure in outcomes.items() if failure}
+        self.kill(failures)
+        # A dead node fails every new worker at once. Retrying on it would use up all the restarts.
+        alive = alive_nodes() if failures else {}
+        return [
+            failure if handle.node.id in alive else _node_died(handle.node)
+            for handle, failure in failures.items()
+        ]
+
+    def _timeout_failure(self, handle: WorkerHandle) -> Failure | None:
+        waited = time.monotonic() - handle.started_at
+        if not handle.pid and waited > START_SECONDS:
+            return _not_started(handle, "its GPU is taken, or its node is too slow")
+        if waited > WARM_SECONDS:
+            return _not_started(handle, "it hangs")
+        if handle in self._warming.silent:
+            return _not_started(handle, "it is frozen")
+        return None
+
+    def _advance(self, handle: WorkerHandle) -> Failure | None:
+        """Reads the result of the worker's pending call, and begins the next step of its start."""
+        try:
+            answer = ray.get(handle.pending_call)
+        except RayError as error:
+            return _not_started(handle, death_reason(error))
+        if handle.pid is None:
+            handle.pid = answer
+            self.files.expect(handle.node.id)
+            handle.pending_call = handle.actor.warm_up.options(name="warming up").remote(
+                handle.node.virtual, self._spec, self.synced_dirs, self._quarantined[handle.node.id]
+            )
+            return None
+        if answer == "quarantined":
+            self.handles = [other for other in self.handles if other is not handle]
+            self._placeholders.append(handle)
+            self._start_worker(handle.node, handle.label, gpus=1)
+            return None
+        handle.pending_call = None
+        return replace(answer, nodes=frozenset({handle.node.id})) if answer else None
+
+    def select(self, nodes: Sequence[Node]) -> list[WorkerHandle]:
+        """Returns a warm worker for each rank. On each node, the oldest workers are chosen."""
+        free: dict[str, deque[WorkerHandle]] = defaultdict(deque)
+        for handle in self.handles:
+            if handle.is_warm:
+                free[handle.node.id].append(handle)
+        return [free[node.id].popleft() for node in nodes]
+
+    def kill(self, handles: Iterable[WorkerHandle]) -> None:
+        leaving = set(handles)
+        self.handles = [handle for handle in self.handles if handle not in leaving]
+        self._warming.forget(leaving)
+        if self._placeholders:
+            # A placeholder on a node without workers would keep the autoscaler from removing it.
+            in_use = self.count()
+            leaving |= {handle for handle in self._placeholders if not in_use[handle.node.id]}
+            self._placeholders = [handle for handle in self._placeholders if handle not in leaving]
+        for handle in leaving:
+            ray.kill(handle.actor)
+
+    def remove_nodes(self, node_ids: Iterable[str]) -> None:
+        removed = set(node_ids)
+        self.kill([handle for handle in self.handles if handle.node.id in removed])
+        self.stores.kill(removed)
+
+
+def _node_died(node: Node) -> Failure:
+    return Failure("node_died", f"The {node} died.", frozenset({node.id}), nodes_lost=True)
+
+
+def _not_started(handle: WorkerHandle, reason: str) -> Failure:
+    detail = f"A worker on {handle.node} could not be started: {reason}."
+    return Failure("worker_died", detail, frozenset({handle.node.id}))

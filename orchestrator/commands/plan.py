@@ -1,0 +1,98 @@
+"""The `plan` command predicts a run's layout without starting workers, or reading weights."""
+
+import html
+import math
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+
+from orchestrator.config.schema import ClusterConfig, Config
+from orchestrator.config.values import with_overrides
+from orchestrator.data.files import corpus
+from orchestrator.data.files.locate import locate
+from orchestrator.data.tokenizer import has_tokenizer
+from orchestrator.planner import rules
+from orchestrator.planner.choose import NothingFits, choose
+from orchestrator.planner.hardware import Node, apply_overrides, apply_profile, described_nodes
+from orchestrator.planner.plan import Plan
+from orchestrator.record.plans import plan_text
+
+ALTERNATIVES_SHOWN = 3
+BYTES_PER_TOKEN = 4  # This is a rough average for English text with a subword tokenizer.
+
+
+class PrintablePlan(Plan):
+    """This plan appears as the command prints it: in `print`, at the prompt and in a notebook."""
+
+    def __repr__(self) -> str:
+        return plan_text(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre">{html.escape(repr(self))}</pre>'
+
+
+def plan(config: Config) -> Plan:
+    """Returns the best plan. A layout that the user fixed is returned even if it does not fit."""
+    config = with_overrides(config, {})  # This validates a Config that was constructed directly.
+    corpus.validate_files(config.data)
+    rules.min_degrees(config.strategy)  # This raises if the strategy keys contradict each other.
+    has_size = config.cluster.nodes or config.cluster.gpus_per_node or config.cluster.groups
+    in_environment = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+    attached = config.cluster.address or (in_environment and not has_size)
+    described = [] if attached else described_nodes(config.cluster)
+
+    # These import torch, which takes seconds, so the checks above come first.
+    from orchestrator.commands.setup.train_spec import sequence_length
+    from orchestrator.commands.setup.workload import preview
+    from orchestrator.model.loading import find_config
+
+    model = find_config(config.model)
+    config = with_overrides(config, {"data.seq_len": sequence_length(config, model)})
+    work, warning = preview(config, model)
+    work = replace(work, steps=_estimated_steps(config))
+    nodes = described or _available_nodes(config)
+    try:
+        found = choose(work, nodes, config.strategy, ALTERNATIVES_SHOWN)
+    except NothingFits as error:
+        if not rules.are_degrees_fixed(config.strategy):
+            raise
+        found = error.nearest
+    if found.nodes[0].virtual:
+        warning += " To plan for real GPUs, set cluster.gpu."
+    found = replace(found, steps=work.steps, reason=found.reason + warning)
+    return PrintablePlan(*(getattr(found, field.name) for field in fields(Plan)))
+
+
+def _available_nodes(config: Config) -> list[Node]:
+    from orchestrator.cluster.connect import address_of, connect, embedded_nodes
+    from orchestrator.cluster.nodes.discovery import NodeDiscovery
+    from orchestrator.cluster.nodes.profiler import HardwareProfiler
+
+    if not address_of(config.cluster):
+        return _with_local_gpus_measured(embedded_nodes(config.cluster), config.cluster)
+    with connect(config.cluster):
+        return NodeDiscovery(config, (), HardwareProfiler().profile).validate().nodes
+
+
+def _with_local_gpus_measured(nodes: list[Node], config: ClusterConfig) -> list[Node]:
+    import torch
+
+    from orchestrator.engine.probe import measure_gpu
+
+    if all(node.known for node in nodes) or not torch.cuda.is_available():
+        return nodes
+    found = measure_gpu(torch.device("cuda"))
+    return [apply_overrides(apply_profile(node, found), config) for node in nodes]
+
+
+def _estimated_steps(config: Config) -> int | None:
+    """Returns `train.steps`, or for packed data an estimate from the size of the files."""
+    if config.train.steps or not config.data.path or not config.data.pack:
+        return config.train.steps
+    sources = corpus.first_rows(locate(config.data.path), config.data)
+    size = sum(file.size for file in corpus.files_of(sources))
+    tokenizer_path = config.model.tokenizer or config.model.path
+    folder = Path(tokenizer_path) if tokenizer_path else None
+    reads_bytes = not folder or (folder.is_dir() and not has_tokenizer(folder))
+    tokens = (config.train.epochs or 1) * size / (1 if reads_bytes else BYTES_PER_TOKEN)
+    return math.ceil(tokens / (config.train.global_batch * int(config.data.seq_len)))

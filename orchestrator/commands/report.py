@@ -1,0 +1,67 @@
+"""The `report` command writes a run's report.html, or compares the runs in a folder."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.common.lock import is_locked
+from orchestrator.common.storage import as_path
+from orchestrator.config.schema import Config
+from orchestrator.record.comparison import Comparison
+from orchestrator.record.display import Display, short
+from orchestrator.record.folder import EXPORT_RECORD, REPORT, RunFolder, opened_runs
+from orchestrator.record.logs import EVENTS
+from orchestrator.record.report import missing_metrics, write_report
+from orchestrator.record.run_summary import find_runs
+from strategies import UserError
+
+
+def report(config: Config, display: Display) -> Path:
+    if config.run.dir and not RunFolder.is_run(config.run.dir):
+        parent = as_path(config.run.dir)
+        if runs := sorted(find_runs(parent), key=_with_numbers_in_order):
+            return _compare(parent, runs, display)
+    with RunFolder.existing(config.run.dir) as folder:
+        if folder.remote:
+            folder.remote.fetch(f"model/{EXPORT_RECORD}")
+        write_report(folder, has_driver=is_locked(folder.uri))
+        folder.upload(REPORT)
+        saves = folder.lines(EVENTS, '"kind": "checkpoint"')
+        if saves and (warning := missing_metrics(folder, saves[-1]["step"])):
+            display.say(warning, "Warning")
+    display.say(short(folder.uri / REPORT), "Wrote")
+    return folder.uri / REPORT
+
+
+@contextmanager
+def comparing_runs(display: Display) -> Iterator[None]:
+    """Compares the runs that the block trains when it ends, even if it ends with an error."""
+    with opened_runs() as runs:
+        try:
+            yield
+        finally:
+            try:
+                if any(RunFolder.is_run(str(run)) for run in runs):
+                    _compare(runs[0].parent, runs, display)
+            except UserError as error:  # This must not replace the result of the runs.
+                display.say(str(error), "Warning")
+
+
+def _compare(folder: Path, runs: list[Path], display: Display) -> Path:
+    comparison = Comparison.of(folder, runs)
+    comparison.show(display)
+    try:
+        page = comparison.write()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the comparison to {folder}: {error.strerror}. Check that folder's "
+            "permissions and its disk."
+        ) from None
+    display.say(short(page), "Wrote")
+    return page
+
+
+def _with_numbers_in_order(run: Path) -> list[str]:
+    """Returns a sort key under which run 2 comes before run 10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(run))]

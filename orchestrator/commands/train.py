@@ -1,0 +1,244 @@
+"""This module is the `train` command. It makes the cheap checks first, and connects to Ray last."""
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError
+
+from orchestrator.cluster.connect import address_of, connect
+from orchestrator.cluster.nodes.discovery import NodeDiscovery
+from orchestrator.cluster.nodes.monitor import NodeMonitor
+from orchestrator.cluster.nodes.profiler import HardwareProfiler
+from orchestrator.cluster.worker_pool import WorkerPool
+from orchestrator.commands.export import write_results
+from orchestrator.commands.outcome import result_of, show_outcome
+from orchestrator.commands.setup import inputs, preflight, token_caches
+from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
+from orchestrator.common.format import format_parameters, pluralize
+from orchestrator.common.scratch import remove_abandoned
+from orchestrator.common.signals import exiting_cleanly
+from orchestrator.common.storage import as_path
+from orchestrator.config import resume
+from orchestrator.config.schema import Config
+from orchestrator.config.values import with_overrides
+from orchestrator.controller import best, replan
+from orchestrator.controller.clock import Clock
+from orchestrator.controller.event_log import EventLog
+from orchestrator.controller.loop import TrainController, initial_state
+from orchestrator.controller.ray_cluster import RayCluster
+from orchestrator.controller.stop import StopSignal
+from orchestrator.controller.telemetry import Telemetry
+from orchestrator.data.files import corpus
+from orchestrator.data.sequences import PackedDataset
+from orchestrator.data.version import version_of
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.shape import Workload
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.record.display import Display, short
+from orchestrator.record.folder import RunFolder
+from orchestrator.record.location import check_copy_saves_elsewhere, check_new_checkpoint_dir
+from orchestrator.record.logs import EVENTS
+from orchestrator.record.report import missing_metrics
+from orchestrator.record.result import Result, RunFailed
+from orchestrator.record.samples import show_samples
+from orchestrator.record.trackers import check_installed
+from orchestrator.state.checkpoint_dir import step_of
+from orchestrator.state.manifest import CorruptCheckpoint, refusing_damage
+from strategies import UserError
+
+if TYPE_CHECKING:
+    from orchestrator.model.loading import Model
+
+
+def run(config: Config) -> Result:
+    # This also validates a Config that was built in Python. `submit.env` may hold secrets.
+    config = with_overrides(config, {"submit.env": None})
+    stop = StopSignal(config.train.max_minutes)
+    check_installed(config)
+    check_step_for_training(config)
+    embedded = preflight.checked_embedded_nodes(config)
+    with exiting_cleanly(), RunFolder.open(config.run.dir) as folder:
+        if folder.saved_config:
+            config = resume.resumed_config(folder.saved_config, config)
+            check_copy_saves_elsewhere(folder.saved_config, config, folder.uri, folder.run_id)
+        else:
+            check_new_checkpoint_dir(config, folder.uri)
+        if not config.run.dir:  # The next attempt gets another folder, and looks in runs/tokens.
+            caches = folder.path / "tokens", folder.path.parent / "tokens"
+            folder.unless_begun.callback(preflight.hand_over_tokens, *caches)
+        remove_abandoned(folder.path if config.run.dir else folder.path.parent, "autotune")
+        if not folder.lines(EVENTS, '"status": "done"'):  # A finished run may need no cluster.
+            preflight.check_cluster(config, embedded)
+        with folder.holding(config.checkpoint.dir), refusing_damage():
+            config = inputs.with_path_overrides(config, folder)
+            corpus.validate_files(config.data, version_of(folder.metadata))
+            return _run_in(folder, config, embedded, stop)
+
+
+def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopSignal) -> Result:
+    # These import torch, which takes seconds.
+    from orchestrator.commands.setup.train_spec import build_spec
+    from orchestrator.commands.setup.workload import workload
+    from orchestrator.model.loading import find_model
+    from orchestrator.model.notes import model_notes
+
+    display = Display()
+    model = find_model(config.model, folder.saved_metadata)
+    if not folder.saved_config:
+        preflight.check_model(config, model, embedded)
+    spec = build_spec(config, model, folder, display)
+    work = workload(spec, model)
+    if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
+        raise UserError(
+            f"The run in {folder.uri} is at step {saved}, past the {spec.steps} that this asks "
+            "for. Raise train.steps or train.epochs."
+        )
+    history, history_note = best.history_to_resume(spec)
+    clock = Clock()
+    state = initial_state(spec, saved, clock.now(), history)
+    if embedded and not state.is_complete:  # No GPUs will be added, so fail now if nothing fits.
+        replan.replan(work, embedded, config.strategy, config.elastic)
+    _show_introduction(spec, model, work, display)
+    for_chat = bool(folder.metadata.get("chat"))
+    for note in model_notes(spec.config, model, spec.initial_weights, for_chat=for_chat):
+        display.say(note, "Note")
+    if history_note:
+        display.say(history_note, "Note")
+    if warning := missing_metrics(folder, saved):
+        display.say(warning, "Warning")
+
+    for path in inputs.archive_inputs(config, folder):
+        display.say(f"{path} is too large to be kept with the run. Resuming needs it.", "Note")
+
+    is_resumed = bool(folder.saved_config)
+    log = EventLog(
+        folder,
+        display,
+        spec,
+        stop.started_at,
+        lambda: controller.state.step,
+        Telemetry,
+        model.tokenizer,
+    )
+    repair_tokens = partial(token_caches.repair, model, folder, display)
+    controller = TrainController(spec, state, log, stop, clock, repair_tokens)
+    try:
+        with stop.listening():
+            while True:  # This repeats only if the export finds the last checkpoint damaged.
+                if not controller.state.is_complete:
+                    _train(controller, work, embedded, log)
+                _check_still_saved(controller, folder)
+                is_done = controller.state.is_complete
+                exported_step = _export(controller, model, log) if is_done else None
+                if exported_step or not is_done:
+                    break
+            result = result_of(controller.state, exported_step, folder, stop)
+            if log.has_plan or is_resumed:
+                log.finish(result.step, result.status, **result.outcome)
+    except BaseException as error:
+        if log.has_plan:
+            outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+            with suppress(OSError, RunFailed):
+                log.finish(controller.state.step, outcome, wait_out_outage=False)
+        if isinstance(error, OSError | SafetensorError):
+            raise RunFailed(
+                f"Cannot write the run's files: {error}. Its checkpoints are intact. "
+                f"Fix the problem, and resume with run.dir={folder.uri}."
+            ) from None
+        raise
+
+    if log.has_plan or is_resumed:
+        if config.log.samples:
+            show_samples(folder, display, result.exported_step)
+        show_outcome(result, controller.state.history, config, folder, display)
+    return result
+
+
+def _train(
+    controller: TrainController, work: Workload, embedded: list[Node], log: EventLog
+) -> None:
+    """Connects to the cluster, and runs the controller on it."""
+    from orchestrator.commands.setup.train_spec import shared_paths
+
+    spec, config = controller.spec, controller.spec.config
+    log.folder.reclaim()  # Of two drivers that took a lease at the same moment, one ends here.
+    say = partial(log.display.say, topic="Cluster")
+    say(_describe_embedded(embedded) if embedded else f"attaching to {address_of(config.cluster)}")
+    with (
+        spec.checkpoint_dir.marker_file() as marker,
+        connect(config.cluster, say),
+        WorkerPool(spec) as pool,
+    ):
+        profiler = HardwareProfiler(pool, even_loopback=False)
+        paths = [marker, *shared_paths(spec)]
+        discovery = NodeDiscovery(config, paths, profiler.profile, pool.synced_dirs)
+        with (
+            pool.files.copying_to(log.folder, pool.count),
+            NodeMonitor(discovery, pool.reserved_gpus) as monitor,
+        ):
+            cluster = RayCluster(pool, monitor, profiler, config.elastic.hang_timeout_s)
+            try:
+                controller.run(cluster, work)
+            finally:
+                cluster.request_gpus(0)
+                controller.checkpoints.discard_attempt()
+    log.uploads.finish()
+
+
+def _check_still_saved(controller: TrainController, folder: RunFolder) -> None:
+    """Raises if the checkpoint that the run is about to export or report has disappeared."""
+    step = controller.state.saved_step
+    if step and step_of(controller.checkpoints.latest()) < step:
+        raise RunFailed(
+            f"Step {step} was saved in {controller.spec.checkpoint_dir.folder}, but has been "
+            f"moved or removed since. If you moved {folder.uri}, resume it from its new place."
+        )
+
+
+def _export(controller: TrainController, model: "Model", log: EventLog) -> int | None:
+    """Writes the trained model, and returns its step. None means that training must go on."""
+    spec, latest = controller.spec, controller.checkpoints.latest()
+    saved = spec.checkpoint_dir.retry.call(spec.checkpoint_dir.list_complete)
+    checkpoint = chosen_checkpoints(spec.config, saved, controller.state.history)[0]
+    try:
+        write_results(spec.config, model, spec.initial_weights, checkpoint, log.folder)
+    except CorruptCheckpoint as corruption:
+        if corruption.checkpoint == checkpoint != latest:
+            raise UserError(
+                f"{corruption} It has the best step. Put a good copy of it back, or resume with "
+                "export.step=last."
+            ) from None
+        controller.fall_back(corruption)
+        return None
+    log.uploads.add(partial(log.folder.upload, "model", "adapter"))
+    return step_of(checkpoint)
+
+
+def _describe_embedded(nodes: list[Node]) -> str:
+    sizes = " and ".join(map(str, dict.fromkeys(node.gpus for node in nodes)))
+    gpus = "GPU" if sizes == "1" else "GPUs"
+    if nodes[0].virtual:
+        gpus = f"virtual {gpus}, each a CPU process"
+    return f"embedded: {pluralize(len(nodes), 'node')} of {sizes} {gpus}"
+
+
+def _show_introduction(spec: TrainSpec, model: "Model", work: Workload, display: Display) -> None:
+    config, shape, lora = spec.config, work.model, spec.initial_weights.lora
+    if config.checkpoint.load:
+        weights = f"weights from {short(as_path(config.checkpoint.load))}"
+    elif config.model.factory:
+        weights = "weights from its factory"
+    else:
+        weights = "pretrained" if model.pretrained else "random weights"
+    size = format_parameters(shape.parameters - shape.adapters)
+    text = f"{config.model.title}: {size}, {weights}"
+    if lora:
+        from orchestrator.model.adapter_notes import describe_lora  # This imports torch.
+
+        text += f"\n{describe_lora(lora, shape, config.lora.load)}"
+    display.say(text, "Model")
+    epochs = spec.steps * work.global_batch / len(PackedDataset(spec.tokens))
+    steps = f"{pluralize(spec.steps, 'step')} of {pluralize(work.global_batch, 'sequence')}"
+    display.say(f"{steps}, which is {epochs:,.2f} epochs", "Length")
+    display.say(short(as_path(config.run.dir or "")), "Folder")

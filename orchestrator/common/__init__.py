@@ -1,0 +1,1 @@
+"""Every other package may use these modules for storage and formatting."""

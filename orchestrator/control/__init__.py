@@ -1,1 +1,0 @@
-"""The elastic loop: take inventory, plan, train, and start again when something happens."""

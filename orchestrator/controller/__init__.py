@@ -1,0 +1,1 @@
+"""This package runs the elastic loop: plan, train, recover from a failure, and plan again."""

@@ -1,0 +1,50 @@
+"""Actions are the side effects that `decide` asks for, and that `TrainController` carries out."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from orchestrator.controller.failure_policy import DropNodes, FallBack, QuarantineGpu
+from orchestrator.planner.plan import Plan
+from orchestrator.protocol import reports
+from orchestrator.protocol.spec import LastSave
+from orchestrator.protocol.worker import Failure
+
+
+class StartGeneration(NamedTuple):
+    plan: Plan
+    from_memory: bool  # True restores from a snapshot, and False from the latest checkpoint.
+    last_save: LastSave | None
+
+
+class AskWorkers(NamedTuple):
+    request: Literal["stop", "pause"]
+
+
+class WaitForGpus(NamedTuple):
+    gpus: int
+    seconds_waited: float
+
+
+class Notify(NamedTuple):
+    message: str
+    topic: str = ""
+    kind: str | None = None  # If this is set, the message and `fields` also go to events.jsonl.
+    fields: Mapping[str, Any] = {}
+
+
+class Log(NamedTuple):
+    entry: reports.Report | Failure
+    is_shown: bool = True  # If false, the entry goes to the run folder but not to the terminal.
+
+
+class LogRestore(NamedTuple):
+    from_memory: bool
+    pause_seconds: float | None
+    steps_to_redo: int
+    after_failure: bool
+
+
+# Some worker reports and failure policy decisions need I/O, so `decide` returns them as actions.
+_Report = reports.CheckpointWritten | reports.CheckpointFailed | reports.SnapshotReplicated
+_Policy = DropNodes | QuarantineGpu | FallBack
+Action = StartGeneration | AskWorkers | WaitForGpus | Notify | Log | LogRestore | _Report | _Policy

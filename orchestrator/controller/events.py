@@ -1,0 +1,82 @@
+"""Events tell `decide` what has happened. The reports of rank 0 are events too."""
+
+from typing import NamedTuple
+
+from orchestrator.controller.state import ActivePlan, GiveUp
+from orchestrator.planner.plan import Plan
+from orchestrator.protocol.reports import Report
+from orchestrator.protocol.worker import Failure
+from orchestrator.state.eval_history import EvalHistory
+from orchestrator.state.manifest import CorruptCheckpoint
+from orchestrator.state.snapshot_index import SnapshotManifest
+
+
+class PlanFound(NamedTuple):
+    plan: Plan
+    workers_ready: bool
+
+
+class NoPlanFits(NamedTuple):
+    problem: str
+    gpus_needed: int
+    is_permanent: bool  # This is true if adding nodes would not help.
+
+
+class WorkerStartFailed(NamedTuple):
+    failure: Failure
+
+
+class SilentNodeAnswered(NamedTuple):
+    node: str
+
+
+class ResizeWanted(NamedTuple):
+    new_nodes: frozenset[str]  # This is empty if the run must leave a node that is being drained.
+    workers_ready: bool
+
+
+class GenerationStarted(NamedTuple):
+    plan: ActivePlan
+    history: EvalHistory | None = None  # This is set unless the state comes from a snapshot.
+
+
+class StopRequested(NamedTuple):
+    signal: int | None  # This is None if the run has reached `train.max_minutes`.
+    seconds_until_kill: float | None = None
+
+
+class TrainingEnded:
+    """All ranks have returned, or something has failed."""
+
+
+class GenerationStopped(NamedTuple):
+    failure: Failure | None
+
+
+class SnapshotCollected(NamedTuple):
+    manifest: SnapshotManifest | None
+
+
+class CheckpointCommitted(NamedTuple):
+    step: int
+    history: EvalHistory = EvalHistory()
+
+
+class CheckpointDamaged(NamedTuple):
+    corruption: CorruptCheckpoint
+    fallback_step: int | None  # This step's checkpoint can be used instead, if there is one.
+
+
+class TokensDamaged(NamedTuple):
+    failure: Failure
+
+
+class TokensRepaired:
+    """The token caches are intact, and every node has them."""
+
+
+ScalingEvent = PlanFound | NoPlanFits | WorkerStartFailed | SilentNodeAnswered | ResizeWanted
+GenerationEvent = GenerationStarted | Report | StopRequested | TrainingEnded | GenerationStopped
+StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
+TokenEvent = TokensDamaged | TokensRepaired
+Event = ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GiveUp

@@ -1,0 +1,261 @@
+"""This module turns what happens on the cluster into events, and carries out `decide`'s actions."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from typing import TYPE_CHECKING, assert_never
+
+from orchestrator.controller import actions, best, events, failure_policy, replan
+from orchestrator.controller.checkpoints import CheckpointManager
+from orchestrator.controller.clock import Clock
+from orchestrator.controller.decide import decide
+from orchestrator.controller.event_log import EventLog
+from orchestrator.controller.scaling import ScalingPolicy
+from orchestrator.controller.state import ActivePlan, ControllerState, GiveUp
+from orchestrator.controller.stop import StopSignal
+from orchestrator.planner.shape import Workload
+from orchestrator.protocol import reports
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.protocol.worker import TrainRequest
+from orchestrator.record.result import RunFailed
+from orchestrator.state.eval_history import EvalHistory
+from orchestrator.state.manifest import CorruptCheckpoint
+from orchestrator.state.snapshot_index import SnapshotManifest
+from strategies import UserError
+
+if TYPE_CHECKING:
+    from orchestrator.controller.ray_cluster import RayCluster
+
+SAVE_RETRY_SECONDS = 2
+STALE_SECONDS = 3  # A snapshot found this long ago is looked up again, as a store may have died.
+RepairTokens = Callable[[TrainSpec, Callable[[], None]], TrainSpec]
+"""This returns the spec with intact token caches. It often calls its second argument."""
+
+
+class _RepairInterrupted(Exception):
+    """The run was asked to stop while its token cache was being repaired."""
+
+
+def initial_state(
+    spec: TrainSpec, saved_step: int, now: float, history: EvalHistory | None = None
+) -> ControllerState:
+    """Returns a run's first state. `saved_step` is its latest checkpoint's step, or 0 if none."""
+    state = ControllerState(spec.steps, spec.config.elastic, str(spec.checkpoint_dir.folder))
+    state.patience, state.history = spec.config.train.patience, history or EvalHistory()
+    state.step = state.max_step = state.saved_step = saved_step
+    state.saved_at, state.phase = now, "finished" if state.is_complete else "planning"
+    return state
+
+
+class TrainController:
+    """The controller calls the method for the current `state.phase` until the run is finished.
+
+    Whenever no generation is running, a new controller can take over from the saved `state`.
+    """
+
+    def __init__(
+        self,
+        spec: TrainSpec,
+        state: ControllerState,
+        log: EventLog,
+        stop: StopSignal,
+        clock: Clock,
+        repair_tokens: RepairTokens = lambda spec, _: spec,
+    ) -> None:
+        self.spec, self.state, self._repair = spec, state, repair_tokens
+        self.checkpoints = CheckpointManager(spec.checkpoint_dir, log)
+        self._event_log, self._stop, self._clock = log, stop, clock
+        self._manifest: SnapshotManifest | None = None  # This locates the snapshot's shards.
+        self._collected_at = -inf
+
+    def run(self, cluster: "RayCluster", work: Workload) -> None:
+        """Trains until the last step is saved, or until the run has stopped on request."""
+        self._cluster = cluster
+        self._scaling = ScalingPolicy(self.spec.config, work, cluster, self._clock)
+        try:
+            self._run_phases()
+        except Exception as error:
+            # An OSError comes from the storage, which has been retried already.
+            if not isinstance(error, OSError) and not self._event_log.uploads.error:
+                self.handle(GiveUp(str(error)))
+                self._run_phases()
+            raise
+        finally:
+            self._event_log.display.end_steps()
+        self._raise_if_failed()
+
+    def fall_back(self, corruption: CorruptCheckpoint) -> None:
+        """Sets aside a checkpoint found damaged after `run`. The next `run` repeats its steps."""
+        self.handle(self.checkpoints.describe_damage(corruption))
+        self._raise_if_failed()
+
+    def handle(self, event: events.Event) -> None:
+        self.state, todo = decide(self.state, event, self._clock.now())
+        if self.state.snapshot_step is None:
+            self._manifest = None
+        for action in todo:
+            self._carry_out(action)
+
+    def _raise_if_failed(self) -> None:
+        if error := self.state.error:
+            raise (UserError if error.is_user_error else RunFailed)(error.message)
+
+    def _run_phases(self) -> None:
+        work_of_phase = {
+            "planning": self._plan,
+            "starting": self._poll_generation,
+            "training": self._poll_generation,
+            "stopping": self._stop_generation,
+            "recovering": self._collect_snapshot,
+            "saving": self._save_snapshot,
+        }
+        try:
+            while self.state.phase != "finished":
+                work_of_phase[self.state.phase]()
+        except Exception as error:
+            if not self.state.error:
+                raise
+            # The run is failing already, and this error must not hide the reason.
+            self._event_log.notify(f"The state in memory could not be saved: {error}", "Failure")
+
+    def _plan(self) -> None:
+        self._poll_startup()
+        self._check_stop()
+        if self.state.phase != "planning":
+            return
+        if self.state.token_damage:
+            self._repair_tokens()
+            return
+        found = self._scaling.find_plan(self.state)
+        if isinstance(found, events.PlanFound) and found.workers_ready:
+            if self._cluster.measure_network(found.plan.nodes):
+                return  # The measured network may favour another layout.
+            is_stale = self._clock.now() - self._collected_at > STALE_SECONDS
+            if self.state.snapshot_step is not None and is_stale:
+                self._collect_snapshot()
+        self.handle(found)
+
+    def _repair_tokens(self) -> None:
+        def check_stop() -> None:
+            if self._stop.requested:
+                raise _RepairInterrupted
+
+        saved_step = self.state.saved_step
+        self._event_log.notify("Checking the token cache, and building what is damaged again.")
+        try:
+            self.spec = self._repair(self.spec, check_stop)
+        except _RepairInterrupted:
+            return
+        except (UserError, RunFailed) as error:
+            outcome = f"The run can resume from step {saved_step} once this is put right: {error}"
+            message = f"{self.state.token_damage} The cache cannot be built again. {outcome}"
+            self.handle(GiveUp(message, is_user_error=isinstance(error, UserError)))
+            return
+        self._cluster.sync_tokens(self.spec)
+        self.handle(events.TokensRepaired())
+
+    def _poll_generation(self) -> None:
+        if not self._cluster.group.is_running:
+            self.handle(events.TrainingEnded())
+            return
+        for report in self._cluster.group.poll():
+            self.handle(report)
+        self._check_stop()
+        may_resize = self.state.is_generation_running and not self.state.request
+        if may_resize and self._scaling.is_resize_check_due():
+            self._poll_startup()
+            if resize := self._scaling.find_resize(self.state, self._current_plan):
+                self.handle(resize)
+
+    def _stop_generation(self) -> None:
+        self._event_log.paused()
+        failure, last_reports = self._cluster.stop_generation()
+        for report in last_reports:
+            self.handle(report)
+        self.checkpoints.discard_attempt()
+        if failure and failure.corruption and self.checkpoints.is_damaged(failure.corruption):
+            self.handle(self.checkpoints.describe_damage(failure.corruption))
+            failure = None
+        if failure and failure.cause == "damaged_tokens":  # This does not count as a restart.
+            self.handle(events.TokensDamaged(failure))
+            failure = None
+        if failure:
+            self._scaling.target = None
+        self._check_stop()
+        self.handle(events.GenerationStopped(failure))
+
+    def _collect_snapshot(self, unreadable: SnapshotManifest | None = None) -> None:
+        manifest = self._cluster.collect_snapshot(self.state.max_step)
+        if self.state.phase == "recovering":
+            self._check_stop()
+        self._manifest = None if manifest == unreadable else manifest
+        self._collected_at = self._clock.now()
+        self.handle(events.SnapshotCollected(self._manifest))
+
+    def _save_snapshot(self) -> None:
+        write = self._cluster.save_snapshot
+        if self._manifest and (result := self.checkpoints.save(self._manifest, write)):
+            self.handle(result)
+            if self.state.phase == "saving":
+                self._clock.sleep(SAVE_RETRY_SECONDS)
+        else:  # A store was lost, and another one may have a copy of its shards.
+            self._collect_snapshot(unreadable=self._manifest)
+
+    def _check_stop(self) -> None:
+        if self._stop.requested:
+            self.handle(events.StopRequested(self._stop.signal, self._stop.seconds_until_kill))
+
+    def _poll_startup(self) -> None:
+        for event in self._scaling.poll_startup(self.state):
+            self.handle(event)
+
+    def _carry_out(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartGeneration():
+                self._start_generation(action)
+            case actions.AskWorkers(request):
+                self._cluster.group.request(request)
+            case actions.WaitForGpus(gpus, seconds_waited):
+                self._scaling.wait_for_gpus(self.state, gpus, seconds_waited)
+            case reports.SnapshotReplicated():  # The last generation's snapshot is obsolete.
+                self._cluster.release_nodes(keep=self._scaling.target_nodes)
+            case reports.CheckpointWritten():
+                self.handle(self.checkpoints.commit(action))
+            case reports.CheckpointFailed():
+                self.spec.checkpoint_dir.discard(action.staging_dir)
+            case actions.Notify(message, topic, kind, fields):
+                self._event_log.notify(message, topic, kind, **fields)
+            case actions.Log(entry, is_shown):
+                self._event_log.log(entry, is_shown=is_shown)
+            case actions.LogRestore():
+                self._event_log.restored(action)
+            case failure_policy.DropNodes(silent_nodes):
+                self._cluster.monitor.ping(silent_nodes)
+            case failure_policy.QuarantineGpu(node, gpu):
+                self._cluster.pool.quarantine(node, gpu)
+            case failure_policy.FallBack(corruption):
+                self.checkpoints.quarantine(corruption)
+            case _:
+                assert_never(action)
+
+    def _start_generation(self, action: actions.StartGeneration) -> None:
+        plan = self._current_plan = action.plan
+        config = self._scaling.config = replan.with_precision(self.spec.config, plan.nodes)
+        self.spec = replace(self.spec, config=config, kernels=plan.estimate.work.kernels)
+        snapshot_nodes = self._scaling.snapshot_nodes(self.state, plan)
+        workers = self._cluster.select_workers(self.spec, plan, snapshot_nodes)
+        self._event_log.plan(self.spec, plan, workers)
+        origin = self._manifest if action.from_memory else self.checkpoints.latest()
+        attempt, fits = self.checkpoints.new_attempt(), plan.snapshots_fit
+        history = None
+        if not action.from_memory:
+            history, _ = self.spec.checkpoint_dir.retry.call(
+                lambda: best.history_to_resume(self.spec)
+            )
+        spec = replace(self.spec, eval_history=history)
+        request = TrainRequest(spec, origin, attempt, fits, action.last_save)
+        self._cluster.train(replace(request, assignment=plan.assignment))
+        ids, kinds = frozenset(n.id for n in plan.nodes), frozenset(n.gpu for n in plan.nodes)
+        peak = plan.estimate.memory["peak"]
+        active = ActivePlan(plan.layout, ids, kinds, peak, fits, action.from_memory)
+        self.handle(events.GenerationStarted(active, history))

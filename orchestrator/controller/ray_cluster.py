@@ -1,0 +1,96 @@
+"""`RayCluster` is the controller's only access to the cluster. Unit tests replace it by a fake."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster.nodes import discovery
+from orchestrator.cluster.nodes.monitor import NodeMonitor
+from orchestrator.cluster.nodes.profiler import HardwareProfiler
+from orchestrator.cluster.nodes.synced_dir import SyncedDir
+from orchestrator.cluster.snapshots import recovery
+from orchestrator.cluster.worker_group import WorkerGroup
+from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.plan import Plan
+from orchestrator.protocol.reports import Report
+from orchestrator.protocol.spec import TrainSpec
+from orchestrator.protocol.worker import Failure, TrainRequest
+from orchestrator.state.snapshot_index import SnapshotChunk, SnapshotManifest
+
+
+@dataclass
+class RayCluster:
+    pool: WorkerPool
+    monitor: NodeMonitor
+    profiler: HardwareProfiler
+    timeout_s: float
+    _live_shards: Sequence[tuple[WorkerHandle, SnapshotChunk]] = ()
+    _previous_group: WorkerGroup | None = None
+
+    def request_gpus(self, gpus: int) -> None:
+        discovery.request_gpus(gpus)
+
+    def start_workers(self, plan: Plan, snapshot_nodes: Sequence[str]) -> None:
+        """Starts the workers and the snapshot stores that the plan lacks, and does not wait."""
+        self.pool.start_workers(plan.nodes, plan.layout)
+        self.pool.stores.ensure(snapshot_nodes if plan.snapshots_fit else ())
+
+    def kill_workers(self, keep: Sequence[Node] = ()) -> None:
+        """Kills all workers, except those needed by `keep`, which lists the node of each rank."""
+        self.pool.kill(set(self.pool.handles) - set(self.pool.select(keep)))
+
+    def release_nodes(self, keep: set[str]) -> None:
+        """Kills unused snapshot stores, except on `keep`, and all actors on idle drained nodes."""
+        unused = self.pool.stores.actors.keys() - self._snapshot_nodes
+        self.pool.stores.kill(unused - keep)
+        self.pool.remove_nodes(unused & self.monitor.draining)
+        gc.collect()  # The last plan left reference cycles, which Python would not collect soon.
+
+    def measure_network(self, ranks: Sequence[Node]) -> bool:
+        """Measures the network on idle workers if it needs measuring. Returns whether it did."""
+        if was_due := self.profiler.measure_network(self.pool, ranks):
+            self.monitor.refresh()
+        return was_due
+
+    def sync_tokens(self, spec: TrainSpec) -> None:
+        """Copies the token caches again to the nodes that have copies, which may be damaged."""
+        before = self.pool.synced_dirs
+        kept = {d.path: d for d in before if d.path == spec.initial_weights.weights}
+        self.pool.synced_dirs = [kept.get(path) or SyncedDir.of(path) for path in spec.folders]
+        self.monitor.sync_again(self.pool.synced_dirs, [d for d in before if d.path not in kept])
+
+    def select_workers(
+        self, spec: TrainSpec, plan: Plan, snapshot_nodes: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        """Assigns warm workers to the ranks of the next generation, and describes each rank."""
+        self.pool.warm_up_for(spec)
+        self.pool.stores.ensure(snapshot_nodes if plan.snapshots_fit else ())
+        self.group = group = WorkerGroup(self.pool, plan.layout, plan.nodes, self.timeout_s)
+        if previous := self._previous_group:
+            for spare in set(self.pool.handles) & set(previous.handles) - set(group.handles):
+                spare.actor.release_gpu.remote(previous.generation)
+        self._previous_group, self._snapshot_nodes = group, snapshot_nodes
+        return group.workers()
+
+    def train(self, request: TrainRequest) -> None:
+        stores = dict(self.pool.stores.actors)
+        request = replace(request, stores=stores, synced_dirs=self.pool.synced_dirs)
+        self.group.train(request, recovery.replica_placement(self._snapshot_nodes))
+
+    def stop_generation(self) -> tuple[Failure | None, list[Report]]:
+        """Stops every rank, and kills stuck ones. Returns the failure and the unread reports."""
+        failure, reports = self.group.shutdown(), self.group.last_reports()
+        self._live_shards = self.group.live_shards()
+        return failure, reports
+
+    def collect_snapshot(self, max_step: int) -> SnapshotManifest | None:
+        """Finds the newest complete state in memory, and makes sure that the stores have it."""
+        live_shards, self._live_shards = self._live_shards, ()
+        return recovery.recover_state(self.pool, live_shards, max_step, self.timeout_s)
+
+    def save_snapshot(self, manifest: SnapshotManifest, staging_dir: Path) -> bool:
+        """Writes a snapshot as a checkpoint. Returns False if a store was lost meanwhile."""
+        return recovery.save_from_snapshot(self.pool, manifest, staging_dir, self.timeout_s)

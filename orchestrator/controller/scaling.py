@@ -1,0 +1,147 @@
+"""This module finds the next plan for the available GPUs, starts its workers and returns events."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import lru_cache
+from math import inf
+from typing import TYPE_CHECKING
+
+from orchestrator.config.schema import Config
+from orchestrator.controller import events, replan
+from orchestrator.controller.clock import Clock
+from orchestrator.controller.state import ControllerState
+from orchestrator.planner.choose import ClusterTooSmall
+from orchestrator.planner.hardware import Node
+from orchestrator.planner.plan import Plan
+from orchestrator.planner.shape import Workload
+from orchestrator.protocol.worker import Failure
+from strategies import Layout
+
+if TYPE_CHECKING:
+    from orchestrator.controller.ray_cluster import RayCluster
+
+POLL_SECONDS, RESIZE_CHECK_SECONDS = 0.1, 0.5
+SPARE_SECONDS = 60  # A warm worker (one that has started up) is kept this long if no plan uses it.
+QUEUE_SECONDS = 30  # A run waits this long for other jobs' GPUs before it asks for new ones.
+
+
+class ScalingPolicy:
+    def __init__(self, config: Config, work: Workload, cluster: "RayCluster", clock: Clock) -> None:
+        self.config, self._work, self._cluster, self._clock = config, work, cluster, clock
+        self._pool, self._monitor = cluster.pool, cluster.monitor
+        self._cached_replan = lru_cache(maxsize=4)(self._replan)
+        self.target: Plan | None = None  # This is the next plan, while its workers start up.
+        self._planned_at = self._checked_at = -inf
+        self._gpus_needed = self._gpus_requested = 0
+
+    def poll_startup(self, state: ControllerState) -> list[events.Event]:
+        """Returns the workers that failed to start, and the silent nodes that answer again."""
+        may_block = self.target and not state.is_generation_running
+        failures = self._pool.poll_startup(POLL_SECONDS if may_block else 0)
+        for node, reason in self._monitor.resources.rejected.items():
+            if node not in state.health.lost_nodes:
+                failures.append(Failure("bad_request", reason, frozenset({node})))
+        if self.target and (failures or self.target_nodes - _ids(self._nodes(state))):
+            self.target = None
+        if failures and not state.plan:
+            self._cluster.kill_workers()  # A run holds all the GPUs of a plan, or none.
+        one_per_node = {failure.nodes: failure for failure in failures}.values()
+        answers = map(events.SilentNodeAnswered, self._monitor.recovered_nodes())
+        return [*answers, *map(events.WorkerStartFailed, one_per_node)]
+
+    def find_plan(self, state: ControllerState) -> events.PlanFound | events.NoPlanFits:
+        """Finds the next plan. After the first plan, one that needs no new workers is preferred."""
+        self._planned_at = self._clock.now()
+        if self.target and self._pool.can_run(self.target.nodes):
+            plan, self.target = self.target, None
+            return events.PlanFound(plan, workers_ready=True)
+        if state.plan and isinstance(found := self._plan(state, warm=True), Plan):
+            self.target = None
+            return events.PlanFound(found, workers_ready=True)
+        if isinstance(found := self.target or self._plan(state), Plan):
+            self._start_workers(state, found)
+            return events.PlanFound(found, workers_ready=False)
+        largest_node = self._monitor.resources.largest_node
+        is_permanent = replan.can_never_fit(self.config.strategy, largest_node)
+        return events.NoPlanFits(str(found), found.gpus, is_permanent)
+
+    def wait_for_gpus(self, state: ControllerState, gpus: int, seconds_waited: float) -> None:
+        self._cluster.kill_workers()  # Otherwise two runs could wait for each other's GPUs.
+        busy = self._monitor.resources.busy_gpus if seconds_waited >= QUEUE_SECONDS else 0
+        self._request_gpus(state, gpus, busy)
+        self._clock.sleep(POLL_SECONDS)
+
+    def is_resize_check_due(self) -> bool:
+        return self._clock.now() - self._checked_at >= RESIZE_CHECK_SECONDS
+
+    def find_resize(self, state: ControllerState, current: Plan) -> events.ResizeWanted | None:
+        """Looks for a draining node or a faster plan. New workers start up during training."""
+        now = self._checked_at = self._clock.now()
+        if _ids(current.nodes) & self._monitor.draining:
+            self.target = None
+            return events.ResizeWanted(frozenset(), workers_ready=True)
+        if self.target:
+            added = Counter(n.id for n in self.target.nodes) - Counter(n.id for n in current.nodes)
+            return events.ResizeWanted(frozenset(added), self._pool.can_run(self.target.nodes))
+        # New workers wait for the generation's first step, so that they do not slow a recovery.
+        if state.has_stepped and now >= state.health.no_growth_until:
+            found = self._plan(state)
+            if isinstance(found, Plan) and replan.is_worth_a_resize(found, current):
+                self._start_workers(state, found)
+            elif now - self._planned_at > SPARE_SECONDS:
+                self._cluster.kill_workers(keep=current.nodes)
+        return None
+
+    @property
+    def target_nodes(self) -> set[str]:
+        return _ids(self.target.nodes) if self.target else set()
+
+    def snapshot_nodes(self, state: ControllerState, plan: Plan) -> list[str]:
+        """Returns the nodes that store snapshots. A one-node plan adds a spare node, if any."""
+        nodes = list(dict.fromkeys(node.id for node in plan.nodes))
+        if len(nodes) == 1:
+            nodes += [node.id for node in self._nodes(state) if node.id != nodes[0]][:1]
+        return nodes
+
+    def _start_workers(self, state: ControllerState, plan: Plan) -> None:
+        self.target = plan
+        self._cluster.start_workers(plan, self.snapshot_nodes(state, plan))
+        self._request_gpus(state, 1)
+
+    def _nodes(self, state: ControllerState, *, warm: bool = False) -> list[Node]:
+        """Returns the usable nodes. With `warm`, only GPUs that have a warm worker count."""
+        workers, draining = self._pool.count(warm=warm), self._monitor.draining
+        nodes = []
+        for node in self._monitor.resources.nodes:
+            available = 0 if warm else node.gpus - state.health.quarantined_gpus.get(node.id, 0)
+            if node.id not in draining:
+                nodes.append(replace(node, gpus=max(available, workers[node.id])))
+        return state.health.usable(nodes, self._clock.now())
+
+    def _plan(self, state: ControllerState, *, warm: bool = False) -> Plan | ClusterTooSmall:
+        work = replace(self._work, precision=self.config.train.precision)
+        if state.dropped_kernels:
+            work = work.without(state.dropped_kernels)
+        return self._cached_replan(work, tuple(self._nodes(state, warm=warm)), state.first_layout)
+
+    def _replan(
+        self, work: Workload, nodes: tuple[Node, ...], first: Layout | None
+    ) -> Plan | ClusterTooSmall:
+        try:
+            return replan.replan(work, nodes, self.config.strategy, self.config.elastic, first)
+        except ClusterTooSmall as problem:
+            return problem
+
+    def _request_gpus(self, state: ControllerState, minimum: int, busy: int = 0) -> None:
+        """Asks the autoscaler for a GPU total, which must include busy and quarantined GPUs."""
+        elastic, nodes = self.config.elastic, self._monitor.resources.nodes
+        needed = elastic.max_gpus or max(minimum, elastic.min_gpus or 1, self._gpus_needed)
+        total = needed + busy + sum(state.health.quarantined_gpus.get(n.id, 0) for n in nodes)
+        if total != self._gpus_requested:
+            self._cluster.request_gpus(total)
+        self._gpus_needed, self._gpus_requested = needed, total
+
+
+def _ids(nodes: Collection[Node]) -> set[str]:
+    return {node.id for node in nodes}

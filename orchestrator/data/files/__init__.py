@@ -1,0 +1,1 @@
+"""This package finds the data files, and streams the records that they hold."""

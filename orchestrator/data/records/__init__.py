@@ -1,0 +1,1 @@
+"""This package interprets a record as text, token ids or a conversation."""

@@ -1,0 +1,54 @@
+"""This module refuses preference data, whose bad answers a supervised loss would teach."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from orchestrator.data.records.cells import as_flag
+from strategies import UserError
+
+ENDINGS = ("", "_response", "_answer", "_completion", "_output", "_text", "_messages", "_input_ids")
+CHOSEN = (*(f"chosen{ending}" for ending in ENDINGS), "response_chosen", "preferred_output")
+REJECTED = (
+    *(f"rejected{ending}" for ending in ENDINGS),
+    "response_rejected",
+    "non_preferred_output",
+)
+LABELS = ("label", "kto_tag")  # KTO's rows have one of these, which is false for a bad answer.
+PROMPTS = ("prompt", "question", "instruction", "input", "messages", "conversations")
+COLUMNS = (*CHOSEN, *REJECTED, *LABELS)
+
+
+def refusal_of_columns(columns: Iterable[str]) -> str | None:
+    if not (rejected := set(columns).intersection(REJECTED)):
+        return None
+    return (
+        f"the column {min(rejected)} makes this preference data, and only supervised fine-tuning "
+        "is supported. To train on the good answers, remove that column, and save each row as "
+        "prompt and completion, or as messages that end with the good answer."
+    )
+
+
+def check_row(row: dict[str, Any], column: str, *, is_text: bool) -> None:
+    """Raises if the row, which is read from `column`, has a bad answer. Removes a good label."""
+    if as_flag(row.get("rejected")) is False:  # This is a reviewer's flag, and not an answer.
+        del row["rejected"]
+    if column in CHOSEN:  # The user chose this column, which is right if it includes the prompt.
+        is_whole = row.keys().isdisjoint(PROMPTS) or (not is_text and len(row[column]) > 1)
+    elif isinstance(row.get(column), list) and row[column] == row.get("chosen"):
+        is_whole = True  # Some datasets repeat the good conversation for supervised fine-tuning.
+    else:  # Beside plain text, a column called `rejected` may be an annotation.
+        is_whole = is_text and row.keys().isdisjoint(CHOSEN)
+    if reason := not is_whole and refusal_of_columns(row):
+        raise UserError(reason)
+    is_text |= column == "input_ids" and "text" in row and row.keys().isdisjoint(PROMPTS)
+    for name in filter(row.__contains__, LABELS):
+        if is_text and name == "label":  # This is the class of a text, and counts as dropped.
+            continue
+        if as_flag(row[name]) is False:
+            raise UserError(
+                f"{name} is {row[name]}, which marks a bad answer in preference data, and only "
+                "supervised fine-tuning is supported. Remove the rows with bad answers, or rename "
+                "the column if it means something else."
+            )
+        if as_flag(row[name]):
+            del row[name]

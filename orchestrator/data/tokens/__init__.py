@@ -1,0 +1,1 @@
+"""This package builds, stores and verifies the token cache."""

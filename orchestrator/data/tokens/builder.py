@@ -1,0 +1,177 @@
+"""This module tokenises the data into a partial cache, and saves its progress every second."""
+
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.data.encoder import Encoded, Encoder, Sample
+from orchestrator.data.files import corpus, formats
+from orchestrator.data.records.rows import Record
+from orchestrator.data.tokenizer import ByteTokenizer, NoTokenizer
+from orchestrator.data.tokens import index
+from orchestrator.data.tokens.blocks import TABLE_SUFFIX, BlockWriter
+from orchestrator.data.tokens.cache_files import (
+    EVAL_PREFIX,
+    ITEMS,
+    METADATA_FILE,
+    stored_tokens,
+    to_json,
+)
+from orchestrator.data.tokens.partial import ENDS, PartialCache
+from orchestrator.data.tokens.pool import EncodeBatches
+from strategies import IGNORE_INDEX, UserError
+
+if TYPE_CHECKING:
+    from orchestrator.data.tokens.cache import TokenCacheSpec
+
+PACKING_WINDOW = {1: sys.maxsize, 2: 2**16, 3: 2**16}
+"""Each version packs this many spans at a time."""
+SAVE_SECONDS = 1.0
+SAMPLE_TOKENS = 128  # The sample of a source without conversations is at most this long.
+
+
+class Position(NamedTuple):
+    file: int = 0
+    records: int = 0  # This many records of that file have been read.
+    bytes_read: int = 0  # This includes the earlier files.
+
+
+@dataclass
+class Tally:
+    """This is all that the builder knows beside its files, in a form that JSON can hold."""
+
+    documents: list[int]  # Each file has this many.
+    counts: list[dict[str, int]]  # This list and the next two have an entry for each source.
+    chat_samples: list[Sample | None]
+    first_tokens: list[list[list[int]]]
+    chat_files: list[int] = field(default_factory=list)
+    tokens: int = 0
+
+
+class CacheBuilder:
+    def __init__(self, spec: "TokenCacheSpec", partial: PartialCache) -> None:
+        self._spec, self._partial, self._name = spec, partial, spec.name()
+        self._source_of = [n for n, count in enumerate(spec.file_counts) for _ in range(count)]
+        self._tokens, self._ends = self._writer("tokens"), partial.open(ENDS)
+        sources = len(spec.file_counts)
+        documents, self._position = [0] * len(self._source_of), Position()
+        self._tally = Tally(documents, [{}] * sources, [None] * sources, [[]] * sources)
+        if state := partial.state:
+            self._tally, self._position = Tally(**state["tally"]), Position(*state["position"])
+            self._tokens.pending = bytes.fromhex(state["pending"])
+            self._tokens.checksum = state["checksum"]
+
+    def tokenise(self, pool: EncodeBatches, progress: Callable[[int], None]) -> None:
+        """Tokenises what is left of the data. `progress` is called with the bytes read."""
+        spec, data = self._spec, self._spec.data
+        settings = spec.vocab_size, int(data.seq_len), data.text_field, spec.version
+        positions: deque[Position] = deque()
+        saved_at = time.monotonic()
+        for encoded in pool(Encoder(spec.tokenizer, *settings), self._batches(positions)):
+            self._position = positions.popleft()
+            self._add(encoded, self._position.file)
+            if time.monotonic() - saved_at >= SAVE_SECONDS:
+                self._save()
+                saved_at = time.monotonic()
+            progress(self._position.bytes_read)
+
+    def finish(self) -> None:
+        """Arranges the tokens into sequences, and writes the index and the metadata."""
+        spec, data, tally = self._spec, self._spec.data, self._tally
+        counts: Counter[str] = sum(map(Counter, tally.counts), Counter())
+        if not counts["targets"]:
+            paths = ", ".join(source.path for source in spec.sources)
+            raise UserError(no_targets_message(paths, counts, int(data.seq_len)))
+        self._ends.flush()
+        ends = np.memmap(self._partial.folder / ENDS, "<i8", mode="r")
+        fraction = 1 if spec.eval_only else data.eval_fraction or 0
+        window = PACKING_WINDOW[spec.version] if data.pack else None
+        splits = index.split(ends, tally.documents, fraction, set(tally.chat_files))
+        writers = {n: self._tokens if n == "tokens" else self._writer(n) for n in ITEMS}
+        groups = index.write(writers, ends, splits, spec.group_sizes, int(data.seq_len), window)
+        sources = zip(tally.counts, tally.chat_samples, tally.first_tokens, strict=True)
+        metadata = {
+            "version": spec.version,
+            "name": self._name,
+            "arrays": {name: writer.finish() for name, writer in writers.items()},
+            "tokens": sum(len(split.train) for split in splits),
+            f"{EVAL_PREFIX}tokens": sum(len(split.eval) for split in splits),
+            "groups": groups,
+            "counts": counts,
+            "sample": next(filter(None, tally.chat_samples), None),
+            "sources": [
+                {"counts": of_source, "sample": chat_sample or self._marked(first_tokens)}
+                for of_source, chat_sample, first_tokens in sources
+            ],
+        }
+        self._partial.open(METADATA_FILE).write(to_json(metadata))
+
+    def _writer(self, name: str) -> BlockWriter:
+        data, table = self._partial.open(name), self._partial.open(name + TABLE_SUFFIX)
+        return BlockWriter(data, table, f"{self._name} {name}", ITEMS[name])
+
+    def _batches(self, positions: deque[Position]) -> Iterator[list[Record]]:
+        """Yields the batches that are not yet tokenised, and appends the position after each."""
+        spec, start, earlier_bytes = self._spec, self._position, 0
+        if not spec.sources and not start.records:
+            positions.append(Position(records=len(documentation := corpus.python_documentation())))
+            yield documentation
+        for number, file in enumerate(corpus.files_of(spec.sources)):
+            # A compressed file cannot be entered in the middle, so finished records are read again.
+            read, finished = 0, start.records if number == start.file else 0
+            batches = formats.batches(file, spec.data, spec.version) if number >= start.file else ()
+            for batch in batches:
+                records = batch.records[max(finished - read, 0) :]
+                read += len(batch.records)
+                if records:
+                    positions.append(Position(number, read, earlier_bytes + batch.bytes_read))
+                    yield records
+            earlier_bytes += file.size
+
+    def _add(self, encoded: Encoded, file: int) -> None:
+        tally, source, length = self._tally, self._source_of[file], len(encoded.tokens)
+        self._ends.write((encoded.ends + tally.tokens).tobytes())
+        self._tokens.append(stored_tokens(encoded.tokens))
+        tally.tokens += length
+        tally.documents[file] += len(encoded.ends)
+        counts = Counter(tally.counts[source]) + encoded.counts + Counter(tokens=length)
+        tally.counts[source] = counts
+        if not tally.first_tokens[source]:
+            stop = min([SAMPLE_TOKENS, *encoded.ends[:1]])
+            tally.first_tokens[source] = encoded.tokens[:stop].tolist()
+        if encoded.sample:  # Only chat and prompt/answer rows produce a sample.
+            tally.chat_samples[source] = tally.chat_samples[source] or encoded.sample
+            if file not in tally.chat_files[-1:]:
+                tally.chat_files.append(file)
+
+    def _save(self) -> None:
+        tokens = {"pending": self._tokens.pending.hex(), "checksum": self._tokens.checksum}
+        self._partial.save({"tally": vars(self._tally), "position": self._position, **tokens})
+
+    def _marked(self, tokens: list[list[int]]) -> Sample:
+        segments = groupby(tokens, lambda token: token[1] != IGNORE_INDEX)
+        return [(self._decode([id_ for id_, _ in part]), target) for target, part in segments]
+
+    def _decode(self, ids: list[int]) -> str:
+        tokenizer = self._spec.tokenizer
+        if isinstance(tokenizer, NoTokenizer):
+            return "".join(f"{id_} " for id_ in ids)
+        if isinstance(tokenizer, ByteTokenizer):  # Its `hf_tokenizer` takes seconds to import.
+            return bytes(id_ for id_ in ids if id_ < tokenizer.BOS).decode(errors="replace")
+        return tokenizer.hf_tokenizer.decode(ids)
+
+
+def no_targets_message(paths: str, counts: dict[str, Any], seq_len: int) -> str:
+    remedy = "A row needs an answer, or a token after its first whose label is not -100."
+    if counts.get("cut"):
+        remedy = (
+            f"The answers begin past data.seq_len={seq_len}. Increase that key. Even short rows "
+            "need room for any system prompt that the chat template adds."
+        )
+    return f"Nothing in {paths} is a target for the loss. {remedy}"

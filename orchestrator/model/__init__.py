@@ -1,0 +1,1 @@
+"""This package finds, loads, measures and exports a model."""

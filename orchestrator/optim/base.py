@@ -1,0 +1,93 @@
+"""This module has the base class of optimizers, which handles weight decay groups and offload."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from orchestrator.config.optimizers import OptimizerSpec
+from orchestrator.config.schema import OptimConfig
+from orchestrator.optim.params import ParamState
+from strategies.parallel.offload import DiskAllocator, HostAllocator, StateAllocator
+from strategies.weights import ParamSpec
+
+OFFLOAD_CHUNK_ELEMENTS = 2**22  # Updating in chunks keeps little offloaded state in memory.
+
+
+class ParamGroup(NamedTuple):
+    """These are the arguments of `update`. Under offload, the tensors are flat CPU chunks."""
+
+    weights: list[Tensor]  # These are fp32 shards. The other lists are in the same order.
+    gradients: list[Tensor]
+    slots: list[list[Tensor]]  # There is one list for each of `OptimizerSpec.slots`, in order.
+    lr: float
+    weight_decay: float
+    updates_done: int  # This counts the earlier updates, which leaves out skipped steps.
+    grad_divisor: float  # Divide the gradients by it. It combines the loss scale and clipping.
+
+
+class Optimizer(ABC):
+    """An optimizer owns a rank's master weights and slots, and updates them in place.
+
+    An elementwise optimizer implements only `update`. One that needs whole matrices overrides
+    `step` too, and finds where each shard lies in `ParamState.weight.pieces`. An optimizer must
+    keep all its state in slots, because nothing else survives a recovery.
+    """
+
+    def __init__(
+        self, params: list[ParamState], config: OptimConfig, allocator: StateAllocator
+    ) -> None:
+        self.params, self.config, self._allocator = params, config, allocator
+        self._offloaded = isinstance(allocator, HostAllocator | DiskAllocator)
+
+    @abstractmethod
+    def update(self, group: ParamGroup) -> None:
+        """Updates the group's weights and slots in place. It may overwrite the gradients."""
+
+    def step(self, lr: float, updates_done: int, grad_divisor: float) -> None:
+        """Updates every parameter that has a gradient. Vectors and scalars do not decay."""
+        for decays in (True, False):
+            states = [
+                [param.master, gradient, *param.slots.values()]
+                for param in self.params
+                if (len(param.weight.shape) > 1) == decays
+                if (gradient := param.gradient) is not None and gradient.numel()
+            ]
+            scalars = lr, self.config.weight_decay if decays else 0.0, updates_done, grad_divisor
+            for batch in self._batches(states):
+                weights, gradients, *slots = map(list, zip(*batch, strict=True))
+                self.update(ParamGroup(weights, gradients, slots, *scalars))
+
+    def zero_grad(self) -> None:
+        """Frees the gradients to make room for activations. Offloaded ones are zeroed in place."""
+        for param in self.params:
+            if not self._offloaded:
+                param.parameter.grad = param.weight.gradient = None
+            elif (gradient := param.gradient) is not None:
+                for (chunk,) in _flat_chunks([gradient]):
+                    self._allocator.release(chunk.zero_())
+
+    def _batches(self, states: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
+        """Yields all states at once, or under offload one chunk at a time, which it then frees."""
+        if self._offloaded:
+            for state in states:
+                for chunk in _flat_chunks(state):
+                    yield [chunk]
+                    self._allocator.release(*chunk)
+        elif states:
+            yield states
+
+
+def build_optimizer(
+    spec: OptimizerSpec, weights: list[ParamSpec], config: OptimConfig, allocator: StateAllocator
+) -> Optimizer:
+    optimizer_class: type[Optimizer] = pkgutil.resolve_name(spec.class_path)
+    params = [ParamState(weight, spec.slots, allocator) for weight in weights]
+    return optimizer_class(params, config, allocator)
+
+
+def _flat_chunks(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    chunks = (tensor.view(-1).split(OFFLOAD_CHUNK_ELEMENTS) for tensor in tensors)
+    return map(list, zip(*chunks, strict=True))

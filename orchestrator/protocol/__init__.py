@@ -1,0 +1,1 @@
+"""This package defines the messages between the driver and the workers. It needs no torch."""

@@ -1,0 +1,85 @@
+"""This module defines the reports that rank 0 sends to the driver while it trains."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.state.manifest import TrainState
+from strategies.kernels.options import FastPath
+
+
+@dataclass(frozen=True)
+class StateRestored:
+    """Every rank has loaded its state, and training continues after this step."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class EvaluatedAtStart:
+    """The model was evaluated before the first step. Later evaluations are in `StepFinished`."""
+
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepFinished:
+    """A step has finished. Its metrics become one line of metrics.jsonl."""
+
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckpointWritten:
+    """A checkpoint is complete. The driver commits it after it has logged the steps in it."""
+
+    staging_dir: Path
+    state: TrainState
+
+
+@dataclass(frozen=True)
+class CheckpointFailed:
+    """Some rank could not write its part of a checkpoint, for example because a disk is full."""
+
+    staging_dir: Path
+    step: int
+    reason: str
+    is_best: bool = False  # If true, the run must not go on without this step's checkpoint.
+
+
+@dataclass(frozen=True)
+class SnapshotReplicated:
+    """The first snapshot under the current plan is stored and replicated."""
+
+
+@dataclass(frozen=True)
+class SnapshotsStopped:
+    """Snapshots have stopped, so a failure would lose more than the last step."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class KernelsDropped:
+    """These fast paths failed on some rank, for these reasons, and no rank uses them any more."""
+
+    reasons: dict[FastPath, str]
+
+
+@dataclass(frozen=True)
+class StragglerDetected:
+    rank: int
+    ratio: float  # This is the rank's compute time divided by that of ranks with the same work.
+
+
+Report = (
+    StateRestored
+    | EvaluatedAtStart
+    | StepFinished
+    | CheckpointWritten
+    | CheckpointFailed
+    | SnapshotReplicated
+    | SnapshotsStopped
+    | KernelsDropped
+    | StragglerDetected
+)

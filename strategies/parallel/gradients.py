@@ -1,0 +1,50 @@
+"""This module reduces partial gradients, and computes the norm of sharded gradients."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+from strategies.grid import ParallelDims
+from strategies.parallel.offload import StateAllocator
+from strategies.weights import LocalShard
+
+BUCKET_BYTES = 32 * 2**20
+Gradients = Iterable[tuple[LocalShard, Tensor]]
+"""Each shard is paired with the gradient of the local tensor that contains it."""
+
+
+def reduce_partial_gradients(gradients: Gradients, grid: ParallelDims) -> None:
+    """All-reduces partial gradients, such as those of tied embeddings, in buckets."""
+    by_axis: dict[str, list[Tensor]] = defaultdict(list)
+    for piece, gradient in gradients:
+        for axis in piece.partial:
+            part = torch.atleast_1d(piece.of(gradient))
+            by_axis[axis] += part.split(max(BUCKET_BYTES // part[0].nbytes, 1))
+    for axis, parts in sorted(by_axis.items()):
+        ends = accumulate(part.nbytes for part in parts)
+        for _, pairs in groupby(zip(ends, parts, strict=True), lambda p: p[0] // BUCKET_BYTES):
+            bucket = [part for _, part in pairs]
+            totals = grid[axis].all_reduce(torch.cat([p.flatten() for p in bucket]).to(grid.device))
+            for part, total in zip(bucket, totals.split([p.numel() for p in bucket]), strict=True):
+                part.copy_(total.view_as(part))
+
+
+def squared_norm(gradients: Gradients, grid: ParallelDims, allocator: StateAllocator) -> Tensor:
+    """Returns this rank's share of the model's squared gradient norm, as an fp64 scalar."""
+    primary = [
+        (piece.of(gradient), gradient) for piece, gradient in gradients if piece.is_primary(grid)
+    ]
+    if not primary:
+        return torch.zeros((), device=grid.device)
+    if primary[0][0].is_cuda:  # `get_total_norm` launches only a few kernels.
+        return torch.nn.utils.get_total_norm([part for part, _ in primary]).double().square()
+    norms = []
+    for part, gradient in primary:
+        # Reduce each row first. On a CPU, one fp32 sum of millions of squares would lose precision.
+        row_norms = torch.linalg.vector_norm(part, dim=-1)
+        norms.append(torch.linalg.vector_norm(row_norms, dtype=torch.float64))
+        allocator.release(gradient)
+    return torch.stack(norms).square().sum().to(grid.device)

@@ -1,0 +1,75 @@
+"""This module allocates a rank's master weights, gradients and optimizer state."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from strategies.errors import UserError
+from strategies.layout import Offload
+
+FP32 = torch.float32
+OPEN_FILES = "/proc/self/fd/"
+
+
+class StateAllocator:
+    """This allocator keeps the state on the GPU. Its subclasses offload the state."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, pinned: bool = True) -> Tensor:
+        """Returns `count` zeros. Set `pinned` if they move to or from the GPU in every step."""
+        return torch.zeros(count, dtype=dtype, device=self.device)
+
+    def release(self, *tensors: Tensor) -> None:
+        """Hints that the tensors will not be used for a while. They keep their values."""
+
+
+class HostAllocator(StateAllocator):
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, pinned: bool = True) -> Tensor:
+        return torch.zeros(count, dtype=dtype, pin_memory=pinned and self.device.type == "cuda")
+
+
+class DiskAllocator(StateAllocator):
+    """This allocator maps files. A tensor takes memory when it is used, until `release`."""
+
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        super().__init__(device)
+        self._folder = folder
+        self._madvise = ctypes.CDLL(None).madvise
+        self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+    def allocate(self, count: int, dtype: torch.dtype = FP32, *, pinned: bool = True) -> Tensor:
+        size = dtype.itemsize * max(count, 1)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # The file has no name, so it is deleted when the process ends, even by a crash.
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                # Reserve the space first: writing to a mapped file on a full disk kills a process.
+                os.posix_fallocate(file.fileno(), 0, size)
+                path = f"{OPEN_FILES}{file.fileno()}"
+                return torch.from_file(path, shared=True, size=max(count, 1), dtype=dtype)[:count]
+        except OSError as error:
+            raise UserError(
+                f"Cannot offload to {self._folder}: {error.strerror}. Disk offload needs room for "
+                "the fp32 weights, gradients and optimizer state. Free some disk space or set "
+                "strategy.offload_dir, and resume."
+            ) from None
+
+    def release(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            # Any other memory, such as a buffer on the heap, would be zeroed by this call.
+            if (storage.filename or "").startswith(OPEN_FILES):
+                self._madvise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+
+
+def allocator_for(offload: Offload, device: torch.device, folder: Path) -> StateAllocator:
+    if offload == "disk":
+        return DiskAllocator(device, folder)
+    return HostAllocator(device) if offload == "cpu" else StateAllocator(device)

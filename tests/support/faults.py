@@ -1,0 +1,179 @@
+"""Injects faults into a run on real raylets."""
+
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orchestrator.cluster.embedded import EmbeddedCluster
+from tests.support.drivers import driver, is_alive, lines_of
+from tests.support.fork_server import descendants
+
+MAX_NODES, MAX_GPUS = 3, 4
+
+
+class FaultInjector:
+    """This class holds a run and its cluster. Each fault returns whether it found a victim."""
+
+    def __init__(
+        self, cluster: EmbeddedCluster, folder: Path, overrides: list[str], rng: random.Random
+    ) -> None:
+        self.cluster, self.folder, self._overrides, self._rng = cluster, folder, overrides, rng
+        self.nodes: dict[str, int] = {}
+        self._repairs: list[tuple[float, Callable[[], None]]] = []
+        self._frozen: set[str] = set()
+        self._stack, self._filler = ExitStack(), folder / ".filler"
+        self.run: Any = None
+        self.damaged = 0
+
+    @contextmanager
+    def running(self, *sizes: int) -> Iterator[None]:
+        self.nodes = {self.cluster.add_node(gpus): gpus for gpus in sizes}
+        with self._stack:
+            self._start()
+            yield
+
+    def _start(self) -> None:
+        self._filler.unlink(missing_ok=True)  # A command is refused on a full disk.
+        env = self.cluster.environment | {"RAY_ADDRESS": self.cluster.address}
+        self.run = self._stack.enter_context(driver(self.folder, *self._overrides, env=env))
+
+    def make_repairs(self, *, at_once: bool = False) -> None:
+        """Makes the repairs that are due, as an operator would. The driver must still be alive."""
+        assert self.run.process.poll() is None, f"the driver ended:\n{self.run.output[-3000:]}"
+        for repair in [
+            repair for repair in self._repairs if at_once or repair[0] < time.monotonic()
+        ]:
+            self._repairs.remove(repair)
+            repair[1]()
+
+    def _later(self, low: float, high: float, repair: Callable[[], None]) -> None:
+        self._repairs.append((time.monotonic() + self._rng.uniform(low, high), repair))
+
+    def all_processes(self) -> list[psutil.Process]:
+        """Returns the cluster's processes, including any that the tests' fork server runs."""
+        return descendants(self.cluster.processes()[0].ppid())
+
+    def processes(self, title: str = "") -> list[psutil.Process]:
+        """Returns the processes of this cluster whose title begins with `title`."""
+        found = []
+        for process in self.all_processes():
+            with suppress(psutil.Error):
+                if "".join(process.cmdline()[:1]).startswith(title) and is_alive(process):
+                    found.append(process)
+        return found
+
+    def phase(self) -> str:
+        """Returns what the run is doing: start-up, recovery, save or step."""
+        last = [e for e in lines_of(self.folder / "events.jsonl") if e["time"] > self.started_at]
+        steps = lines_of(self.folder / "metrics.jsonl")[-1:]
+        if not steps or steps[0]["time"] < self.started_at:
+            return "start-up"
+        turns = [e["time"] for e in last if e["kind"] in ("plan", "failure")]
+        if steps[0]["time"] < max(turns, default=0):
+            return "recovery"
+        return "save" if self._staging_dirs() else "step"
+
+    @property
+    def started_at(self) -> float:
+        return psutil.Process(self.run.process.pid).create_time()
+
+    @property
+    def undetected_damage(self) -> int:
+        return self.damaged - len(list(self.folder.glob("checkpoints/damaged-*")))
+
+    def _staging_dirs(self) -> list[Path]:
+        return list(self.folder.glob("checkpoints/.draft-*"))
+
+    def _signal(self, title: str, number: int) -> bool:
+        with suppress(IndexError, psutil.NoSuchProcess):
+            awake = [p for p in self.processes(title) if p.status() != psutil.STATUS_STOPPED]
+            self._rng.choice(awake).send_signal(number)
+            return True
+        return False
+
+    def kill_worker(self) -> bool:
+        return self._signal("ray::Worker", signal.SIGKILL)
+
+    def freeze_worker(self) -> bool:
+        return self._signal("ray::Worker", signal.SIGSTOP)
+
+    def kill_snapshot_store(self) -> bool:
+        return self._signal("ray::SnapshotStoreActor", signal.SIGKILL)
+
+    def kill_driver(self) -> bool:
+        """Kills the driver, and runs its command again."""
+        self.run.process.kill()
+        self.run.process.wait()
+        self._start()
+        return True
+
+    def kill_node(self) -> bool:
+        """Kills a node. If it was the last one, another is added."""
+        self.cluster.kill_node(node := self._rng.choice(list(self.nodes)))
+        del self.nodes[node]
+        self._frozen.discard(node)
+        return bool(self.nodes) or self.add_node()
+
+    def add_node(self) -> bool:
+        room = MAX_GPUS - sum(self.nodes.values())
+        if room > 0 and len(self.nodes) < MAX_NODES:
+            gpus = self._rng.randint(1, min(room, 2))
+            self.nodes[self.cluster.add_node(gpus)] = gpus
+            return True
+        return False
+
+    def freeze_node(self) -> bool:
+        """Freezes a node, which thaws either before or after the run has noticed."""
+        if not (awake := [node for node in self.nodes if node not in self._frozen]):
+            return False
+        self.cluster.freeze_node(node := self._rng.choice(awake))
+        self._frozen.add(node)
+
+        def thaw() -> None:
+            if node in self._frozen:
+                self._frozen.remove(node)
+                self.cluster.thaw_node(node)
+
+        self._later(2, 12, thaw)
+        return True
+
+    def fill_disk(self) -> bool:
+        """Fills the run's disk for a few seconds, if that disk was mounted for this run."""
+        if not self.folder.is_mount() or self._filler.exists() or self.phase() == "start-up":
+            return False
+        with self._filler.open("wb", buffering=0) as file, suppress(OSError):
+            while True:
+                file.write(bytes(2**16))
+        self._later(2, 6, lambda: self._filler.unlink(missing_ok=True))
+        return True
+
+    def truncate_checkpoint(self) -> bool:
+        return self._damage_checkpoint(lambda data, at: data[:at])
+
+    def corrupt_checkpoint(self) -> bool:
+        def garble(data: bytes, at: int) -> bytes:
+            return data[:at] + bytes(byte ^ 1 for byte in data[at : at + 2048]) + data[at + 2048 :]
+
+        return self._damage_checkpoint(garble)
+
+    def _damage_checkpoint(self, change: Callable[[bytes, int], bytes]) -> bool:
+        """Damages the latest checkpoint, and restarts the driver so that it has to be read."""
+        if not list(self.folder.glob("checkpoints/step-*"))[1:] or self.undetected_damage:
+            return False
+        self.run.process.kill()
+        self.run.process.wait()
+        newest = max(self.folder.glob("checkpoints/step-*"))
+        file = self._rng.choice(sorted(f for f in newest.iterdir() if f.stat().st_size))
+        data = file.read_bytes()
+        with file.open("r+b") as target:
+            target.write(change(data, self._rng.randrange(len(data) - 2)))
+            target.truncate()
+        self.damaged += 1
+        self._start()
+        return True
