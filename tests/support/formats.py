@@ -75,7 +75,7 @@ SAVED = {
     "a.parquet": partial(columnar, partial(pyarrow.parquet.write_table, row_group_size=3)),
     "a.feather": partial(columnar, pyarrow.feather.write_feather),
     "a.arrow": partial(columnar, arrow_stream),
-    "a.jsonl.gz": lambda rows: gzip.compress(jsonl(rows).encode()),
+    "a.jsonl.gz": lambda rows: gzip.compress(jsonl(rows).encode(), mtime=0),
     "a.csv.bz2": lambda rows: bz2.compress(table(rows).encode()),
     "a.json.xz": lambda rows: lzma.compress(json.dumps(rows).encode()),
     "a.jsonl.zst": lambda rows: pa.compress(jsonl(rows).encode(), "zstd", asbytes=True),

@@ -130,7 +130,7 @@ def test_text_that_resembles_a_mistake_is_read(read, content, name, keys, text):
         ("{\\rtf1\\ansi a}", "a.txt", "rich text"),
         (pickle.dumps(ROWS), "a.dat", "a pickle"),
         (tar(), "a.bundle", "an archive"),
-        (gzip.compress(b"a"), "a.jsonl", r"Add \.gz to its name"),
+        (gzip.compress(b"a", mtime=0), "a.jsonl", r"Add \.gz to its name"),
         (LFS_POINTER, "a.txt", "Git LFS pointer"),
         (LFS_POINTER, "a.parquet", "Git LFS pointer"),
         (LFS_POINTER, "a.jsonl.gz", "Git LFS pointer"),
