@@ -2,7 +2,7 @@
 
 Each `on_...` function reads the state, changes nothing, and returns a list of decisions. To treat
 a cause of failure differently, add a case to `on_failure`, which runs after a generation fails. To
-add a kind of decision, add a class to `Decision` and a case to `_Transition.apply` in `decide.py`.
+add a kind of decision, add a class to `Decision` and a case to `Transition.apply`.
 """
 
 from dataclasses import replace
