@@ -51,7 +51,7 @@ class EmbeddedCluster:
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         with (folder / "daemon.log").open("w") as log:
             self._daemon = subprocess.Popen(
-                [sys.executable, "-P", "-m", "orchestrator.cluster.embedded_daemon", folder],
+                [*self._daemon_command(), folder],
                 env=inherited | self.environment | for_nodes,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -72,6 +72,10 @@ class EmbeddedCluster:
     def kill_node(self, node_id: str) -> None:
         """Simulates a power cut, by sending SIGKILL to the node's raylet and workers."""
         self._ask("kill_node", node_id)
+
+    def kill_head(self) -> None:
+        """Sends SIGKILL to the head's processes. The other nodes then live for another minute."""
+        self._ask("kill_head")
 
     def freeze_node(self, node_id: str) -> None:
         """Simulates a network partition, by stopping the node's processes until `thaw_node`."""
@@ -96,6 +100,9 @@ class EmbeddedCluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _daemon_command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "orchestrator.cluster.embedded_daemon"]
 
     def _ask(self, *command: Any) -> Any:
         assert self._daemon.stdin and self._daemon.stdout

@@ -20,7 +20,7 @@ from ray.cluster_utils import Cluster
 from orchestrator.cluster.ray_internals import drain, process_ids, with_variables
 
 NODE = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
-DASHBOARD_PORT = 8265
+HEAD, DASHBOARD_PORT = "head", 8265
 MIN_STORE_BYTES = 150 * 2**20
 STORE_SHARE_OF_MEMORY, STORE_SHARE_OF_SHM = 0.3, 0.9
 
@@ -30,6 +30,7 @@ class EmbeddedDaemon:
         self._folder = folder
         self._cluster = Cluster(shutdown_at_exit=True)
         self._nodes: dict[str, Any] = {}
+        self._node_options: dict[str, Any] = dict(NODE)
 
     def start_head(self, dashboard: bool) -> tuple[str, str | None]:
         # A head queries the clouds' metadata addresses, unless its home folder has this file.
@@ -37,21 +38,25 @@ class EmbeddedDaemon:
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         options = {"dashboard_port": _free_port(), "dashboard_agent_listen_port": 0}
-        options["include_dashboard"] = dashboard
+        options |= {"include_dashboard": dashboard} | self._node_options
         with with_variables({"HOME": str(home)}):
-            head = self._cluster.add_node(num_cpus=0, no_monitor=True, **options, **NODE)
+            head = self._cluster.add_node(num_cpus=0, no_monitor=True, **options)
+        self._nodes[HEAD] = head
         return self._cluster.address, f"http://{head.webui_url}" if head.webui_url else None
 
     def add_node(self, gpus: int, devices: list[str]) -> str:
         sizes = {"num_cpus": max(gpus, 1), "num_gpus": gpus, "object_store_memory": _store_bytes()}
         with with_variables({"CUDA_VISIBLE_DEVICES": ",".join(devices) or None}):
-            node = self._cluster.add_node(**sizes, **NODE)
+            node = self._cluster.add_node(**sizes, **self._node_options)
         self._nodes[node.node_id] = node
         return node.node_id
 
     def kill_node(self, node_id: str) -> None:
         _send(signal.SIGKILL, self._processes_of(node_id))
         del self._nodes[node_id]
+
+    def kill_head(self) -> None:
+        self.kill_node(HEAD)
 
     def freeze_node(self, node_id: str) -> None:
         _send(signal.SIGSTOP, self._processes_of(node_id))
@@ -97,10 +102,10 @@ def _send(number: int, processes: list[psutil.Process]) -> None:
             process.send_signal(number)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, daemon_class: type[EmbeddedDaemon] = EmbeddedDaemon) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever Ray prints goes to the log.
-    daemon = EmbeddedDaemon(folder)
+    daemon = daemon_class(folder)
     try:
         for line in sys.stdin:
             command, *arguments = json.loads(line)

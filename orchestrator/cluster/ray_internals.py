@@ -37,6 +37,22 @@ def drain(address: str, node_id: str) -> None:
     GcsClient(address=address).drain_node(node_id, reason, "preempted", 0)
 
 
+def ping_head(timeout_s: float) -> None:
+    """Raises unless Ray's head answers in time."""
+    worker.global_worker.gcs_client.check_alive([], timeout=timeout_s)
+
+
+def has_job_ended(job_id: str, timeout_s: float) -> bool:
+    """Asks Ray's head whether this job's driver has ended. A driver that is only paused has not."""
+    jobs = worker.global_worker.gcs_client.get_all_job_info(
+        job_or_submission_id=job_id,
+        skip_submission_job_info_field=True,
+        skip_is_running_tasks_field=True,
+        timeout=timeout_s,
+    )
+    return all(job.is_dead for job in jobs.values())
+
+
 def process_ids(node: Any) -> list[int]:
     """Returns the pids of the processes that `Cluster.add_node` started for this node."""
     return [info.process.pid for infos in node.all_processes.values() for info in infos]

@@ -291,6 +291,9 @@ class ElasticConfig:
     """The run uses at most this many GPUs, and asks Ray's autoscaler for them. null is no limit."""
     hang_timeout_s: Positive = 30.0
     """A worker or node that does not respond for this many seconds is treated as hung."""
+    orphan_timeout_s: NonNegative | Auto = "auto"
+    """Workers go on without a driver for this many seconds, and then save and free their GPUs. With
+    0, they do so once the driver has ended. auto is 120, or 0 on the embedded cluster."""
 
 
 @dataclass(frozen=True)
