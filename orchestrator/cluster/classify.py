@@ -14,7 +14,7 @@ import ray
 import torch
 
 from orchestrator.data.tokens.blocks import DamagedCache
-from orchestrator.protocol.errors import GenerationCancelled, TrainingError
+from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, TrainingError
 from orchestrator.protocol.worker import Failure
 from orchestrator.state.manifest import CorruptCheckpoint
 from strategies import UserError
@@ -42,6 +42,8 @@ def classify(error: Exception, who: str, gpu: str | None = None) -> Failure:
     if isinstance(error, DamagedCache):
         detail = f"{error.problem} {who} on {socket.gethostname()} found that."
         return failure("damaged_tokens", detail, file=str(error.file))
+    if isinstance(error, SnapshotDamaged):
+        return failure("damaged_snapshot", f"{who} was to load a damaged snapshot.")
     if isinstance(error, UserError):
         return failure("bad_request", str(error))
     if isinstance(error, TrainingError):

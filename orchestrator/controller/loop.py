@@ -179,6 +179,8 @@ class TrainController:
         if failure and failure.cause == "damaged_tokens":  # This does not count as a restart.
             self.handle(events.TokensDamaged(failure))
             failure = None
+        if failure and failure.cause == "damaged_snapshot":  # `_collect_snapshot` reports this.
+            failure = None
         if failure:
             self._scaling.target = None
         self._check_stop()
@@ -186,6 +188,8 @@ class TrainController:
 
     def _collect_snapshot(self, unreadable: SnapshotManifest | None = None) -> None:
         manifest = self._cluster.collect_snapshot(self.state.max_step)
+        for copy in self._cluster.take_snapshot_damage():
+            self._event_log.notify(str(copy), "Damage", "damaged", node=copy.node)
         if self.state.phase == "recovering":
             self._check_stop()
         self._manifest = None if manifest == unreadable else manifest
@@ -198,7 +202,7 @@ class TrainController:
             self.handle(result)
             if self.state.phase == "saving":
                 self._clock.sleep(SAVE_RETRY_SECONDS)
-        else:  # A store was lost, and another one may have a copy of its shards.
+        else:  # A store was lost or its copy is damaged, and another store may have the shards.
             self._collect_snapshot(unreadable=self._manifest)
 
     def _check_stop(self) -> None:

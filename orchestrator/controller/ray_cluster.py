@@ -18,7 +18,7 @@ from orchestrator.planner.plan import Plan
 from orchestrator.protocol.reports import Report
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import Failure, TrainRequest
-from orchestrator.state.snapshot_index import SnapshotChunk, SnapshotManifest
+from orchestrator.state.snapshot_index import DamagedCopy, SnapshotChunk, SnapshotManifest
 
 
 @dataclass
@@ -90,6 +90,9 @@ class RayCluster:
         """Finds the newest complete state in memory, and makes sure that the stores have it."""
         live_shards, self._live_shards = self._live_shards, ()
         return recovery.recover_state(self.pool, live_shards, max_step, self.timeout_s)
+
+    def take_snapshot_damage(self) -> list[DamagedCopy]:
+        return self.pool.stores.take_damage(self.timeout_s)
 
     def save_snapshot(self, manifest: SnapshotManifest, staging_dir: Path) -> bool:
         """Writes a snapshot as a checkpoint. Returns False if a store was lost meanwhile."""

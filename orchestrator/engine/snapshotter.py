@@ -55,6 +55,8 @@ class Snapshotter:
         self.is_held = False
         """If true, an earlier best step is not saved yet, so recovery must not use this state."""
         self._complete: SnapshotVersion | None = None
+        self._restored = SnapshotVersion(trainer.state.step, -1)
+        """The first snapshot drops those from before the step that this generation restored."""
         self._errors_in_a_row = 0
         self._costs: deque[float] = deque(maxlen=3)
         self._idle_since = self._retry_at = 0.0
@@ -78,11 +80,11 @@ class Snapshotter:
         self.wait_until_sent()
         if self.last != self._complete:
             self._complete, self._errors_in_a_row = self.last, 0
-        trainer = self._trainer
+        trainer, oldest = self._trainer, self._complete or self._restored
         header = self._chunk((), with_metrics=trainer.grid.rank == 0)
         if self._host_buffer:
             staged = trainer.stage(self._host_buffer)
-            sink, oldest, closed = self.sink, self._complete, self._closed
+            sink, closed = self.sink, self._closed
 
             def send() -> float:  # It must not refer to `self`, which keeps the GPU's memory alive.
                 started, shards = time.monotonic(), staged()
@@ -97,7 +99,7 @@ class Snapshotter:
             started = clock()
             batches = [*self._batches, *in_batches(trainer.buffers(deduplicate=True))]
             try:
-                _send(batches, self.sink, header, self._complete)
+                _send(batches, self.sink, header, oldest)
             except SnapshotRefused as error:
                 self.store_error = str(error)
             self._record_cost(clock() - started)

@@ -5,6 +5,10 @@ class GenerationCancelled(Exception):
     """The driver has cancelled this generation of process groups."""
 
 
+class SnapshotDamaged(Exception):
+    """A copy of a snapshot does not match its checksums. Its store no longer offers that copy."""
+
+
 class SnapshotRefused(Exception):
     """A snapshot could not be stored. The message gives the reason and the remedy."""
 

@@ -19,6 +19,7 @@ Cause = Literal[
     "hardware",
     "unreadable",
     "damaged_tokens",
+    "damaged_snapshot",
     "error",
     "bad_request",
 ]

@@ -56,6 +56,21 @@ class SnapshotManifest:
     recent: Sequence[dict[str, Any]]
 
 
+class DamagedCopy(NamedTuple):
+    """This describes a stored chunk that did not match its checksums when it was read."""
+
+    node: str
+    step: int
+    tensor: str
+
+    def __str__(self) -> str:
+        return (
+            f"The snapshot of step {self.step} is damaged on the node {self.node[:8]}: "
+            f"{self.tensor} does not match its checksum. The run uses another copy if there is "
+            "one, and otherwise an older snapshot or the last checkpoint."
+        )
+
+
 _OwnedChunk = tuple[Any, SnapshotChunk]
 
 

@@ -256,6 +256,9 @@ class FakeCluster:
         state = TrainState(self.snapshot_step, bad_steps=self.bad_steps)
         return SnapshotManifest(SnapshotVersion(self.snapshot_step, 0), state, {}, self.recent)
 
+    def take_snapshot_damage(self):
+        return []
+
     def save_snapshot(self, manifest, staging_dir):
         self._write(staging_dir)
         self.unreadable_saves -= 1

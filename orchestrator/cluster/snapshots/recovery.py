@@ -28,7 +28,10 @@ def recover_state(
     last_logged_step: int,
     timeout_s: float,
 ) -> SnapshotManifest | None:
-    """Returns the newest complete state in the stores or the ranks, and keeps only that state."""
+    """Returns the newest complete state in the stores or the ranks.
+
+    The stores keep only that state and one older snapshot, in case the newer one proves damaged.
+    """
     pool.remove_nodes(pool.stores.actors.keys() - alive_nodes().keys())
     stored = pool.stores.chunks(timeout_s)
     best = latest_complete(stored, last_logged_step, live_shards)
@@ -42,7 +45,8 @@ def recover_state(
         pool.stores.retain([best, latest_complete(stored, last_logged_step)], timeout_s)
         _flush(pool, unstored, timeout_s)
         best = latest_complete(pool.stores.chunks(timeout_s), last_logged_step)
-    pool.stores.retain([best], timeout_s)
+    older = [pair for pair in stored if best and pair[1].version.step < best.version.step]
+    pool.stores.retain([best, latest_complete(older, last_logged_step)], timeout_s)
     return best
 
 
@@ -63,7 +67,7 @@ def _flush(pool: WorkerPool, shards: dict[WorkerHandle, list[int]], timeout_s: f
 def save_from_snapshot(
     pool: WorkerPool, manifest: SnapshotManifest, staging_dir: Path, timeout_s: float
 ) -> bool:
-    """Writes a checkpoint from the driver, shard by shard. Returns False if a store is lost."""
+    """Writes a checkpoint from the driver, shard by shard. Returns False if a read fails."""
     from orchestrator.state import checkpoint
     from orchestrator.state.snapshot import Snapshot
 

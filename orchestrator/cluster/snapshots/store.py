@@ -2,18 +2,22 @@
 
 import socket
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent import futures
 from itertools import count
 from typing import Any
 
+import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
 from orchestrator.cluster.actors import START_SECONDS, on_node, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
-from orchestrator.protocol.errors import GenerationCancelled, SnapshotRefused
+from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, SnapshotRefused
+from orchestrator.state.snapshot_checksums import block_checksums, is_intact
 from orchestrator.state.snapshot_index import (
+    DamagedCopy,
     ShardLocation,
     SnapshotChunk,
     SnapshotManifest,
@@ -21,6 +25,7 @@ from orchestrator.state.snapshot_index import (
 )
 
 Arrays = list[Any]
+Checksums = Sequence[Sequence[int]]
 Wanted = Sequence[tuple[ShardLocation, Any]]
 THREADS, POLL_SECONDS = 4, 0.1
 STORE_SECONDS = 600
@@ -38,6 +43,9 @@ class SnapshotStoreActor:
         # An object reference dies with the worker that created it. So this holds the arrays
         # themselves, which stops Ray from evicting them from this node's object store.
         self._chunks: dict[str, tuple[SnapshotChunk, Arrays]] = {}
+        self._checksums: dict[str, Checksums] = {}
+        self._damaged: set[str] = set()  # These chunks are no longer listed, and no longer read.
+        self._unreported_damage: dict[str, tuple[int, str]] = {}
 
     def __repr__(self) -> str:
         return "Snapshot store"
@@ -45,17 +53,43 @@ class SnapshotStoreActor:
     def heartbeat(self) -> None:
         return
 
-    def put(self, payload: tuple[SnapshotChunk, Arrays], oldest: SnapshotVersion | None) -> None:
+    def put(
+        self,
+        payload: tuple[SnapshotChunk, Arrays],
+        oldest: SnapshotVersion | None,
+        checksums: Checksums = (),
+    ) -> None:
         if oldest:
             self._drop(lambda version: version < oldest)
+        self._checksums[payload[0].name] = checksums
         self._chunks[payload[0].name] = payload
 
     def chunks(self) -> list[SnapshotChunk]:
-        return [chunk for chunk, _ in list(self._chunks.values())]
+        return [
+            chunk for chunk, _ in list(self._chunks.values()) if chunk.name not in self._damaged
+        ]
 
     def read(self, wanted: list[tuple[str, int, Any]]) -> Arrays:
         """Returns an array for each (chunk name, index of the shard in the chunk, slices)."""
-        return [self._chunks[name][1][index][slices] for name, index, slices in wanted]
+        return [self._checked(*request) for request in wanted]
+
+    def _checked(self, name: str, index: int, slices: Any) -> Any:
+        chunk, arrays = self._chunks[name]
+        if name not in self._damaged and not is_intact(
+            arrays[index], self._checksums[name][index], slices
+        ):
+            self._unreported_damage[name] = chunk.version.step, chunk.shards[index].name
+            self._damaged.add(name)
+        if name in self._damaged:
+            raise SnapshotDamaged(
+                f"A copy of the snapshot of step {chunk.version.step} is damaged."
+            )
+        # Ray would pickle an array that is not contiguous, which copies it twice more.
+        return np.asarray(arrays[index][slices], order="C")
+
+    def take_damage(self) -> list[tuple[int, str]]:
+        """Returns the step and the tensor of each damaged chunk found since the last call."""
+        return [self._unreported_damage.pop(name) for name in list(self._unreported_damage)]
 
     def retain(self, versions: list[SnapshotVersion]) -> None:
         self._drop(lambda version: version not in versions)
@@ -64,9 +98,11 @@ class SnapshotStoreActor:
         self._drop(lambda version: version == incomplete or bool(oldest and version < oldest))
 
     def _drop(self, is_unwanted: Callable[[SnapshotVersion], bool]) -> None:
-        for chunk in self.chunks():
+        for chunk, _ in list(self._chunks.values()):
             if is_unwanted(chunk.version):
                 self._chunks.pop(chunk.name, None)
+                self._checksums.pop(chunk.name, None)
+                self._damaged.discard(chunk.name)
 
 
 class SnapshotStores:
@@ -97,6 +133,12 @@ class SnapshotStores:
         self.kill(calls.keys() - answers.keys())
         return [(node, chunk) for node, chunks in answers.items() for chunk in chunks]
 
+    def take_damage(self, timeout_s: float) -> list[DamagedCopy]:
+        """Returns the damaged copies that the stores have found since the last call."""
+        calls = {node: actor.take_damage.remote() for node, actor in self.started().items()}
+        answers = results_by(calls, time.monotonic() + timeout_s)
+        return [DamagedCopy(node, *found) for node in answers for found in answers[node]]
+
     def retain(self, manifests: Iterable[SnapshotManifest | None], timeout_s: float) -> None:
         versions = [manifest.version for manifest in manifests if manifest]
         calls = {node: actor.retain.remote(versions) for node, actor in self.started().items()}
@@ -122,10 +164,15 @@ def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted)
 
 
 class RaySnapshotSink:
-    """A worker sends its chunks through this class, to its own node's store and to another one."""
+    """A worker sends its chunks through this class, to its own node's store and to another one.
+
+    A thread computes the checksums from the object store's copy, so no step waits for them.
+    """
 
     def __init__(self, actors: Sequence[Any]) -> None:
         self._actors = actors
+        self._thread = futures.ThreadPoolExecutor(1, "snapshot-checksums")
+        self._unsent: deque[futures.Future[list[Any]]] = deque()
         self._calls: list[Any] = []
         self._version: SnapshotVersion | None = None
         self._error: RayError | None = None
@@ -142,7 +189,7 @@ class RaySnapshotSink:
             payload = ray.put((chunk, arrays))
         except RayError as error:
             raise _as_refused(error) from error
-        self._calls += [actor.put.remote(payload, oldest) for actor in self._actors]
+        self._unsent.append(self._thread.submit(_send, self._actors, payload, oldest))
         self._deadline = time.monotonic() + STORE_SECONDS
 
     def is_busy(self, wait_seconds: float = 0) -> bool:
@@ -151,23 +198,36 @@ class RaySnapshotSink:
         With `wait_seconds`, it waits and never raises. That is for a recovery, in which the driver
         asks the stores afterwards which chunks arrived.
         """
+        futures.wait(self._unsent, wait_seconds)
+        while self._unsent and self._unsent[0].done():
+            try:
+                self._calls += self._unsent.popleft().result()
+            except RayError as error:
+                self._error = error
         if calls := self._calls:
             done, self._calls = ray.wait(calls, num_returns=len(calls), timeout=wait_seconds)
             try:
                 ray.get(done)
             except RayError as error:
                 self._error = error
+        is_busy = bool(self._unsent or self._calls)
         if wait_seconds:
-            return bool(self._calls)
-        if self._calls and time.monotonic() > self._deadline:
+            return is_busy
+        if is_busy and time.monotonic() > self._deadline:
             raise SnapshotRefused(
                 f"a snapshot store has not stored the snapshot from {socket.gethostname()} within "
                 f"{STORE_SECONDS:g} s, so Ray's object store may be full. {FULL_STORE_REMEDY}"
             )
-        if self._error and not self._calls:
+        if self._error and not is_busy:
             failure, self._error = self._error, None
             raise _as_refused(failure)
-        return bool(self._calls)
+        return is_busy
+
+
+def _send(actors: Sequence[Any], payload: Any, oldest: SnapshotVersion | None) -> list[Any]:
+    """Gives every store the same checksums, so that they cover the transfer between nodes too."""
+    checksums = [block_checksums(array) for array in ray.get(payload)[1]]
+    return [actor.put.remote(payload, oldest, checksums) for actor in actors]
 
 
 def _as_refused(error: RayError) -> SnapshotRefused:
