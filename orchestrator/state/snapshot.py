@@ -1,5 +1,6 @@
 """This module converts shards to arrays in host memory, and loads those into any other layout."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from orchestrator.state.shards import Slices, TensorShard
 from orchestrator.state.snapshot_index import ShardLocation, ShardMetadata, SnapshotManifest
 
 BATCH_BYTES = 256 * 2**20  # At most about this many bytes are transferred at a time.
-Fetch = Callable[[list[tuple[ShardLocation, Slices]]], list[NDArray[Any]]]
+Fetch = Callable[[list[tuple[ShardLocation, Slices]]], Iterable[NDArray[Any]]]
 """This returns the given slices of the shards at the given locations, in order."""
 
 
@@ -24,7 +25,10 @@ def array_of(shard: TensorShard) -> NDArray[Any]:
 
 
 def _tensor_of(array: NDArray[Any], metadata: ShardMetadata) -> torch.Tensor:
-    return torch.tensor(array).view(getattr(torch, metadata.dtype))
+    """Returns a view, which must not be written to: the array may lie in the object store."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.as_tensor(array).view(getattr(torch, metadata.dtype))
 
 
 def in_batches(shards: Iterable[TensorShard]) -> Iterator[list[TensorShard]]:
@@ -65,5 +69,5 @@ class Snapshot:
         """Fetches and yields every shard of the snapshot, one at a time."""
         for metadata, location in self._manifest.locations.items():
             (array,) = self._fetch([(location, ())])
-            data = _tensor_of(array, metadata)
+            data = _tensor_of(array, metadata).clone()
             yield TensorShard(metadata.name, metadata.shape, metadata.offset, data)

@@ -44,6 +44,7 @@ class ShardLocation(NamedTuple):
     owner: Any  # This is the store or the worker that has the shard.
     chunk: str
     shard_index: int
+    holders: tuple[Any, ...] = ()  # These all have the chunk, so a reader may ask a nearer one.
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,12 @@ def _assign_owners(
     shards = copies[0][1].shards
     sizes = {n: prod(shard.size) for n, shard in enumerate(shards) if shard not in locations}
     heap = sorted((load[owner], n, owner, chunk.name) for n, (owner, chunk) in enumerate(copies))
+    holders: dict[str, tuple[Any, ...]] = defaultdict(tuple)
+    for owner, chunk in copies:
+        holders[chunk.name] += (owner,)
     for index in sorted(sizes, key=sizes.__getitem__, reverse=True):
         elements, order, owner, name = heap[0]
-        locations[shards[index]] = ShardLocation(owner, name, index)
+        locations[shards[index]] = ShardLocation(owner, name, index, holders[name])
         heapq.heapreplace(heap, (elements + sizes[index], order, owner, name))
     added = [(owner, elements - load[owner]) for elements, _, owner, _ in heap]
     for owner, elements in added:

@@ -3,16 +3,17 @@
 import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent import futures
 from itertools import count
+from math import prod
 from typing import Any
 
 import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
-from orchestrator.cluster.actors import START_SECONDS, on_node, results_by
+from orchestrator.cluster.actors import START_SECONDS, finished, on_node, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, SnapshotRefused
 from orchestrator.state.snapshot_checksums import block_checksums, is_intact
@@ -28,6 +29,7 @@ Arrays = list[Any]
 Checksums = Sequence[Sequence[int]]
 Wanted = Sequence[tuple[ShardLocation, Any]]
 THREADS, POLL_SECONDS = 4, 0.1
+READ_ELEMENTS, READS_AHEAD = 2**22, 3
 STORE_SECONDS = 600
 """Storing a snapshot times out after this. In a full object store, Ray waits and raises nothing."""
 FULL_STORE_REMEDY = (
@@ -150,17 +152,41 @@ class SnapshotStores:
             ray.kill(self.actors.pop(node))
 
 
-def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted) -> Arrays:
-    """Reads each wanted (shard, slices) for a `Snapshot`, with one call to each actor."""
-    requests = defaultdict(list)
-    for location, slices in wanted:
-        requests[location.owner].append((location.chunk, location.shard_index, slices))
-    calls = [actors[node].read.remote(request) for node, request in requests.items()]
-    while ray.wait(calls, num_returns=len(calls), timeout=POLL_SECONDS)[1]:
+def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted) -> Iterator[Any]:
+    """Yields each wanted (shard, slices) for a `Snapshot`. It prefers this node's own store.
+
+    The reads are small, and a few are under way at a time. So the stores check and copy the next
+    arrays while the caller loads the last ones.
+    """
+    here = ray.get_runtime_context().get_node_id()
+    reads: deque[tuple[list[str], dict[str, Any]]] = deque()
+    for group in _in_groups(wanted):
+        nodes = [here if here in at.holders else at.owner for at, _ in group]
+        requests = defaultdict(list)
+        for node, (at, slices) in zip(nodes, group, strict=True):
+            requests[node].append((at.chunk, at.shard_index, slices))
+        reads.append((nodes, {node: actors[node].read.remote(requests[node]) for node in requests}))
+        if len(reads) == READS_AHEAD:
+            yield from _arrays_of(*reads.popleft(), cancelled)
+    while reads:
+        yield from _arrays_of(*reads.popleft(), cancelled)
+
+
+def _in_groups(wanted: Wanted) -> Iterator[Wanted]:
+    start = elements = 0
+    for end, (_, slices) in enumerate(wanted, 1):
+        elements += prod(part.stop - part.start for part in slices)
+        if elements >= READ_ELEMENTS or end == len(wanted):
+            yield wanted[start:end]
+            start, elements = end, 0
+
+
+def _arrays_of(nodes: list[str], calls: dict[str, Any], cancelled: Callable[[], bool]) -> Arrays:
+    while len(finished(calls, POLL_SECONDS)) < len(calls):
         if cancelled():
             raise GenerationCancelled
-    answers = dict(zip(requests, map(iter, ray.get(calls)), strict=True))
-    return [next(answers[location.owner]) for location, _ in wanted]
+    answers = dict(zip(calls, map(iter, ray.get(list(calls.values()))), strict=True))
+    return [next(answers[node]) for node in nodes]
 
 
 class RaySnapshotSink:
