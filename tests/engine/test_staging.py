@@ -197,4 +197,4 @@ def test_a_refused_snapshot_is_reported_once_and_tried_again(tmp_path, llama):
     first, second = on_ranks(layout(dp=2), _train_with_a_full_sink, run.spec, cpu=True)
     assert first[0] == [SnapshotReplicated(), SnapshotsStopped("the store is füll.")]
     # Every rank keeps the last complete snapshot, of step 1, until that of step 8 is complete.
-    assert first[1] == second[1] == {1: None, 2: 1, 4: 1, 6: 1, 8: 1, 9: 8}
+    assert first[1] == second[1] == {1: 0, 2: 1, 4: 1, 6: 1, 8: 1, 9: 8}
