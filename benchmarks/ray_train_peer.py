@@ -1,18 +1,23 @@
 """Runs Ray Train: `python -m benchmarks.ray_train_peer FOLDER MODEL WORKERS SEQ_LEN EVERY`.
 
 It trains with DDP. WORKERS is a number, or MIN-MAX for an elastic run. It saves every EVERY steps,
-or never if that is 0. It appends a line to `metrics.jsonl` in FOLDER for each finished step.
+or never if that is 0. With `torchft` in place of EVERY, each worker is a torchft replica: the
+others go on when one dies, and Ray Train replaces only that one. It appends a line to
+`metrics.jsonl` in FOLDER for each finished step.
 """
 
 import json
-import math
 import os
 import sys
 import tempfile
 import time
+from datetime import timedelta
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -26,21 +31,65 @@ SMALL = {
     "tie_word_embeddings": True,
 }
 """These are the sizes of `model=tiny`."""
+TORCHFT = "torchft"
+FAST_RESTARTS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",  # The default is 2.
+    "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "0",  # By default, a restart may wait 30 s for this.
+}
+LIGHTHOUSE = {
+    "bind": "127.0.0.1:0",
+    "min_replicas": 1,
+    "quorum_tick_ms": 10,
+    # A quorum waits for a dead replica until one of these has passed. The defaults are seconds.
+    "heartbeat_timeout_ms": 200,
+    "join_timeout_ms": 2000,
+}
+HEARTBEAT, TIMEOUT = timedelta(milliseconds=40), timedelta(seconds=10)
 
 
-def command(folder: Path, model: Path, workers: int | str, seq_len: int, every: int) -> list[str]:
+def command(
+    folder: Path, model: Path, workers: int | str, seq_len: int, every: int | str
+) -> list[str]:
     words = folder, model, workers, seq_len, every
     return [sys.executable, "-m", "benchmarks.ray_train_peer", *map(str, words)]
 
 
-def train(folder: Path, config: str, seq_len: int, every: int) -> None:
+def why_not_torchft() -> str | None:
+    if not find_spec("torchft"):
+        return "torchft is not installed"
+    if set(psutil.net_if_addrs()) != {"lo"}:
+        return "torchft listens on every interface, so it runs only where loopback is the only one"
+    return None
+
+
+def _build(config: str) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    context = ray.train.get_context()
-    rank, rows = context.get_world_rank(), math.ceil(ROWS / context.get_world_size())
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_pretrained(config))
-    optimizer, step = torch.optim.AdamW(model.parameters(), fused=True), 0
+    return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+
+def _compute_gradients(replicas: Any, rank: int, workers: int, seq_len: int) -> None:
+    import torch
+
+    ids = torch.randint(SMALL["vocab_size"], (len(range(rank, ROWS, workers)), seq_len))
+    replicas(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    torch.nn.utils.clip_grad_norm_(replicas.parameters(), 1.0)
+
+
+def _log(folder: Path, step: int, workers: int, started: float, ended: float) -> None:
+    line = {"step": step, "time": ended, "step_seconds": ended - started, "gpus": workers}
+    with (folder / "metrics.jsonl").open("a") as file:
+        print(json.dumps(line | {"save_seconds": time.time() - ended}), file=file)
+
+
+def train(folder: Path, config: str, seq_len: int, every: int) -> None:
+    import torch
+
+    context = ray.train.get_context()
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    (model, optimizer), step = _build(config), 0
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as saved:
             weights, moments, step = torch.load(Path(saved, "state.pt"))
@@ -50,13 +99,11 @@ def train(folder: Path, config: str, seq_len: int, every: int) -> None:
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     while True:
         started = time.time()
-        ids = torch.randint(SMALL["vocab_size"], (rows, seq_len))
-        replicas(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        _compute_gradients(replicas, rank, workers, seq_len)
         optimizer.step()
         optimizer.zero_grad()
-        step, ended, saves = step + 1, time.time(), every and (step + 1) % every == 0
-        if saves:
+        step, ended = step + 1, time.time()
+        if every and step % every == 0:
             with tempfile.TemporaryDirectory() as staging_dir:
                 state: Any = None
                 if rank == 0:
@@ -67,18 +114,67 @@ def train(folder: Path, config: str, seq_len: int, every: int) -> None:
                     state = ray.train.Checkpoint.from_directory(staging_dir)
                 ray.train.report({"step": step}, checkpoint=state)
         if rank == 0:
-            line = {"step": step, "time": ended, "step_seconds": ended - started}
-            line["save_seconds"] = time.time() - ended if saves else 0
-            with (folder / "metrics.jsonl").open("a") as file:
-                print(json.dumps(line), file=file)
+            _log(folder, step, workers, started, ended)
 
 
-def main(folder: Path, config: str, workers: str, seq_len: int, every: int) -> None:
+def train_with_torchft(folder: Path, config: str, seq_len: int) -> None:
+    import torch
+    import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
+
+    model, optimizer = _build(config)
+    number, group = ray.train.get_context().get_world_rank(), torchft.ProcessGroupGloo(TIMEOUT)
+
+    def load(state: dict[str, Any]) -> None:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    manager = torchft.Manager(
+        group,
+        load,
+        lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=1,
+        rank=0,
+        world_size=1,
+        replica_id=f"replica_{number}",
+        hostname="127.0.0.1",
+        lighthouse_addr=f"http://127.0.0.1:{os.environ['TORCHFT_LIGHTHOUSE'].rpartition(':')[2]}",
+        heartbeat_interval=HEARTBEAT,
+        checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
+    )
+    replicas = torchft.DistributedDataParallel(manager, model)
+    (folder / f"pid-{number}").write_text(str(os.getpid()))
+    rank, workers = number, ray.train.get_context().get_world_size()
+    while True:
+        started = time.time()
+        manager.start_quorum()
+        optimizer.zero_grad()
+        # The new quorum is found during the forward pass, so the last one divides the rows.
+        _compute_gradients(replicas, rank or 0, workers, seq_len)
+        rank, workers = manager.participating_rank(), max(manager.num_participants(), 1)
+        if manager.should_commit():
+            optimizer.step()
+            if rank == 0:
+                _log(folder, manager.current_step(), workers, started, time.time())
+
+
+def main(folder: Path, config: str, workers: str, seq_len: int, every: str) -> None:
     least, _, most = workers.partition("-")
-    ray.init()
+    if every == TORCHFT:
+        from ray.train.v2.torch.torchft_config import TorchftConfig
+
+        if problem := why_not_torchft():
+            sys.exit(problem)
+        loop = partial(train_with_torchft, folder, config, seq_len)
+        backend = TorchftConfig(LIGHTHOUSE, backend="gloo")
+    else:
+        loop = partial(train, folder, config, seq_len, int(every))
+        backend = TorchConfig(backend="gloo")
+    os.environ.update(FAST_RESTARTS)
+    ray.init(runtime_env={"env_vars": FAST_RESTARTS})
     TorchTrainer(
-        lambda: train(folder, config, seq_len, every),
-        torch_config=TorchConfig(backend="gloo"),
+        lambda: loop(),
+        torch_config=backend,
         scaling_config=ray.train.ScalingConfig(
             num_workers=(int(least), int(most)) if most else int(least)
         ),
@@ -91,4 +187,4 @@ def main(folder: Path, config: str, workers: str, seq_len: int, every: int) -> N
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]), sys.argv[5])

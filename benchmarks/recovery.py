@@ -1,98 +1,59 @@
 """Measures what a killed worker costs, beside Ray Train: `python -m benchmarks.recovery`.
 
-Both train the `tiny` Llama on 4 workers, on one cluster of 2 nodes, one after the other. The time
+All train the `tiny` Llama on 4 workers, on one cluster of 2 nodes, one after the other. The time
 runs from the SIGKILL to the end of the first step that had not been finished before it.
 """
 
 import argparse
-import os
 import random
-import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
-from transformers import LlamaConfig
-
+from benchmarks import contenders
+from benchmarks.contenders import POLL_SECONDS, TITLES, Contender
 from benchmarks.harness import print_table
-from benchmarks.ray_train_peer import SMALL, command
-from orchestrator.cluster.embedded import EmbeddedCluster
-from tests.support.drivers import driver, events, lines_of, wait_until
+from tests.support.drivers import events, wait_until
 
-CALM_SECONDS = 6
-
-
-def cost_of_killing(folder: Path, pid: int) -> float:
-    def lines() -> list[dict[str, float]]:
-        return lines_of(folder / "metrics.jsonl")
-
-    time.sleep(CALM_SECONDS + 3 * random.random())  # The kill may fall anywhere between two saves.
-    killed_at = time.time()
-    os.kill(pid, signal.SIGKILL)
-    time.sleep(0.3)  # A step that was almost finished may still be reported.
-    reached = max(line["step"] for line in lines() if line["time"] < killed_at + 0.1)
-
-    def first_new() -> list[float]:
-        time.sleep(0.1)
-        return [line["time"] for line in lines() if line["step"] > reached]
-
-    return wait_until(first_new, "new work")[0] - killed_at
+CALM_SECONDS = 2
+SAVE_EVERY = 1
+"""Ray Train saves after every step. That slows its steps, which this benchmark does not count."""
 
 
-def ours(folder: Path, env: dict[str, str], kills: int) -> list[float]:
-    costs = []
-    with driver(folder, "strategy=zero1", "train.steps=1000000", env=env) as run:
-        for kill in range(kills):
-            wait_until(
-                lambda: [p for p in events(folder, "plan")[-1:] if p["workers"][3:]], "4 GPUs"
-            )
-            run.step(1)
-            workers = events(folder, "plan")[-1]["workers"]
-            costs.append(cost_of_killing(folder, workers[kill % 4]["pid"]))
-        sources = {event["source"] for event in events(folder, "restore")}
-        assert sources == {"memory"}, sources
-        run.process.terminate()
-        run.ends_with(128 + signal.SIGTERM)
-    return costs
+def cost_of_killing(run: Contender, rank: int) -> float:
+    run.wait_for_all_workers(steps=3)
+    time.sleep(CALM_SECONDS * (1 + random.random()))  # The kill may fall anywhere between saves.
+    killed_at = run.kill_worker(rank)
+    time.sleep(POLL_SECONDS)
+    # A step that was almost finished may still end, with the work of the killed rank in it.
+    reached = max(line["step"] for line in run.lines() if line["time"] < killed_at + 0.1)
 
+    def new_work() -> list[float]:
+        return [line["time"] for line in run.lines() if line["step"] > reached]
 
-def ray_train(folder: Path, env: dict[str, str], kills: int) -> list[float]:
-    folder.mkdir()
-    LlamaConfig(**SMALL).save_pretrained(folder)
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            command(folder, folder, 4, 64, 10), env=os.environ | env, stdout=log, stderr=log
-        )
-    try:
-        wait_until(lambda: lines_of(folder / "metrics.jsonl"), "the first step")
-        return [
-            cost_of_killing(folder, int((folder / f"pid-{kill % 4}").read_text()))
-            for kill in range(kills)
-        ]
-    finally:
-        process.kill()
+    return wait_until(new_work, "new work", pause=POLL_SECONDS)[0] - killed_at
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=5)
-    kills = parser.parse_args().kills
-    with tempfile.TemporaryDirectory() as folder, EmbeddedCluster() as cluster:
-        for _ in range(2):
-            cluster.add_node(2)
-        env = cluster.environment | {"RAY_ADDRESS": cluster.address}
-        found = {
-            "Ours, `zero1`": ours(Path(folder, "ours"), env, kills),
-            "Ray Train, DDP": ray_train(Path(folder, "peer"), env, kills),
-        }
-    peer = median(found["Ray Train, DDP"])
+    parser.add_argument("--kills", type=int, default=3)
+    contenders.add_choice(parser)
+    args, found = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as root, contenders.two_nodes() as cluster:
+        for name in contenders.that_can_run(args.only):
+            run = Contender.named(name, Path(root), SAVE_EVERY)
+            with run.training(cluster):
+                found[name] = [cost_of_killing(run, kill) for kill in range(args.kills)]
+            assert all(event["source"] == "memory" for event in events(run.folder, "restore"))
+    peers = [name for name in ("checkpoints", "torchft") if name in found]
     rows = [
-        [name, f"{median(s):.1f}", ", ".join(f"{n:.1f}" for n in s), f"{median(s) / peer:.3f}"]
-        for name, s in found.items()
+        [TITLES[name], f"{median(costs):.2f}", ", ".join(f"{cost:.2f}" for cost in costs)]
+        + [f"{median(found[peer]) / median(costs):.1f}" for peer in peers]
+        for name, costs in found.items()
     ]
-    print_table("From a SIGKILL to new work", ["", "Median, s", "Each", "Of the peer's"], rows)
+    header = ["", "Median, s", "Each", *(f"Times as fast as with {peer}" for peer in peers)]
+    print_table("From a SIGKILL to new work", header, rows)
 
 
 if __name__ == "__main__":
