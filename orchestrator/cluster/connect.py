@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -78,19 +79,25 @@ def with_devices(node: Node, devices: Sequence[GpuInfo], config: ClusterConfig) 
 
 
 @contextmanager
-def connect(config: ClusterConfig, say: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+def connect(
+    config: ClusterConfig, say: Callable[[str], None] = lambda _: None, run_dir: Path | None = None
+) -> Iterator[None]:
     """Connects to the configured or the embedded cluster. An existing connection is left open."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.enter_context(ray_internals.quiet())
-            address = address_of(config) or _start_embedded(config, stack, say)
+            address = address_of(config) or _start_embedded(config, stack, say, run_dir)
             stack.callback(ray.shutdown)
             attach(address)
         yield
 
 
-def _start_embedded(config: ClusterConfig, stack: ExitStack, say: Callable[[str], None]) -> str:
+def _start_embedded(
+    config: ClusterConfig, stack: ExitStack, say: Callable[[str], None], run_dir: Path | None
+) -> str:
     cluster = stack.enter_context(EmbeddedCluster(dashboard=config.dashboard))
+    if run_dir:
+        cluster.hold(run_dir)
     if cluster.dashboard:
         token = cluster.environment["RAY_AUTH_TOKEN_PATH"]
         say(f"The dashboard is at {cluster.dashboard}. It asks for the token in {token}")

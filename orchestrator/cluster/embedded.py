@@ -88,12 +88,17 @@ class EmbeddedCluster:
         """Gives the node a preemption notice. Ray removes the node once nothing runs on it."""
         self._ask("drain_node", node_id)
 
+    def hold(self, run_dir: Path) -> None:
+        """Locks a run's folder until the cluster has ended, so that the next driver can wait."""
+        self._ask("hold", str(run_dir))
+
     def processes(self) -> list[psutil.Process]:
         return psutil.Process(self._daemon.pid).children(recursive=True)
 
     def close(self) -> None:
-        with suppress(BrokenPipeError):
-            self._daemon.communicate()
+        """Ends the cluster at once. If this process dies instead, the workers save first."""
+        with suppress(BrokenPipeError, ValueError):  # The daemon may have ended already.
+            self._daemon.communicate('["close"]\n')
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import ray
 
 from orchestrator.cluster import ray_internals
+from orchestrator.protocol.lease import CLUSTER_ENDING, HOLDERS_LOCK, SAVE_SECONDS
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir
 
@@ -25,11 +26,6 @@ HEAD_CHECK_SECONDS = 2.0
 HEAD_LOST_SECONDS, HEAD_LOST_UNDER_DRIVER_SECONDS = 8.0, 20.0
 """The head counts as lost after the first of these if the driver is silent too, and otherwise
 after the second. Ray ends a node's processes a minute after the node has lost the head."""
-SAVE_SECONDS = 900.0
-"""An actor exits at most this long after its lease has expired, even if it is still saving."""
-HOLDERS_LOCK, CLUSTER_ENDING = "leases.lock", "cluster-ending"
-"""These files are in Ray's session folder. Each actor with a lease holds a shared lock on the
-first. The embedded cluster creates the second when its driver has died, and waits for that lock."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Silence:
         ):
             return Expiry("Ray's head was lost", is_head_lost=True)
         if self.is_cluster_ending or (self.has_driver_ended and not timeout_s):
-            return Expiry("their driver had ended")
+            return Expiry("the driver had ended")
         if is_silent and 0 < timeout_s <= self.driver_seconds:
             return Expiry(f"no driver had answered for {timeout_s:g} s")
         return None
@@ -132,6 +128,11 @@ class DriverLease:
             self.silence.driver_seconds, self.silence.has_driver_ended = 0.0, False
             return True
 
+    def expire(self, reason: str) -> None:
+        """Makes the actor save and exit now. `reason` is a clause, as in `Expiry`."""
+        with self._lock:
+            self.expiry = self.expiry or Expiry(reason)
+
     def _watch(self) -> None:
         sealing: threading.Thread | None = None
         while not self.expiry:
@@ -140,13 +141,15 @@ class DriverLease:
             with self._lock:
                 self.silence.add(time.monotonic() - started)
                 self.silence.is_cluster_ending = (self._session / CLUSTER_ENDING).exists()
-                self.expiry = self.silence.expiry(self.terms.timeout_s)
+                self.expiry = self.expiry or self.silence.expiry(self.terms.timeout_s)
             is_sealing = sealing and sealing.is_alive()
             if self._holder and self.silence.is_driver_silent and not is_sealing:
                 sealing = _start(self._holder.keep_checkpoints, self.terms)
         try:
             with suppress(OSError):
-                print(f"This actor saves what it holds and exits, because {self.expiry.reason}.")
+                print(
+                    f"This actor saves what it holds and exits: {self.expiry.reason}.", flush=True
+                )
             if self._holder:
                 if sealing:
                     sealing.join(SILENT_SECONDS)

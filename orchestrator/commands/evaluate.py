@@ -15,6 +15,7 @@ from orchestrator.cluster.nodes.profiler import HardwareProfiler
 from orchestrator.cluster.worker_group import WorkerGroup
 from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.setup import inputs, preflight
+from orchestrator.commands.setup.drafts import publish_as_reader
 from orchestrator.commands.setup.saved_weights import chosen_checkpoints, describe_step
 from orchestrator.common.format import pluralize
 from orchestrator.common.signals import exiting_cleanly
@@ -60,8 +61,10 @@ class Evaluation:
 
 
 def evaluate(config: Config, display: Display) -> Evaluation:
-    """Evaluates the run in `run.dir`, or else the config's model. It only reads the run."""
+    """Evaluates the run in `run.dir`, or else the config's model."""
     _check_request(config)
+    if config.run.dir:
+        publish_as_reader(config, display)
     config = with_overrides(config, {"elastic.min_gpus": None, "log.samples": None})
     embedded = preflight.checked_embedded_nodes(config)
     with exiting_cleanly(), refusing_damage(), ExitStack() as stack:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.commands.setup import inputs
+from orchestrator.commands.setup.drafts import publish_as_reader
 from orchestrator.commands.setup.saved_weights import chosen_checkpoints, describe_step, open_model
 from orchestrator.common.lock import is_locked
 from orchestrator.common.storage import is_url
@@ -26,6 +27,7 @@ CAUSAL_LM = "AutoModelForCausalLM"
 
 def export(config: Config, display: Display) -> Path:
     """Writes the run's model/ and returns its path. The run may still be training."""
+    publish_as_reader(config, display)
     with RunFolder.existing(config.run.dir) as folder, refusing_damage():
         _export_chosen(inputs.with_path_overrides(config, folder), folder, display)
         if not is_locked(folder.uri):  # The report describes the exported step.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from orchestrator.commands.setup.drafts import publish_as_reader
 from orchestrator.common.lock import is_locked
 from orchestrator.common.storage import as_path
 from orchestrator.config.schema import Config
@@ -22,6 +23,7 @@ def report(config: Config, display: Display) -> Path:
         parent = as_path(config.run.dir)
         if runs := sorted(find_runs(parent), key=_with_numbers_in_order):
             return _compare(parent, runs, display)
+    publish_as_reader(config, display)
     with RunFolder.existing(config.run.dir) as folder:
         if folder.remote:
             folder.remote.fetch(f"model/{EXPORT_RECORD}")

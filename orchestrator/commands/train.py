@@ -14,6 +14,7 @@ from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.export import write_results
 from orchestrator.commands.outcome import result_of, show_outcome
 from orchestrator.commands.setup import inputs, preflight, token_caches
+from orchestrator.commands.setup.drafts import publish_as_driver
 from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
 from orchestrator.common.format import format_parameters, pluralize
 from orchestrator.common.scratch import remove_abandoned
@@ -84,6 +85,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
     from orchestrator.model.notes import model_notes
 
     display = Display()
+    publish_as_driver(config, folder, display)
     model = find_model(config.model, folder.saved_metadata)
     if not folder.saved_config:
         preflight.check_model(config, model, embedded)
@@ -167,7 +169,7 @@ def _train(
     say(_describe_embedded(embedded) if embedded else f"attaching to {address_of(config.cluster)}")
     with (
         spec.checkpoint_dir.marker_file() as marker,
-        connect(config.cluster, say),
+        connect(config.cluster, say, log.folder.path),
         WorkerPool(spec) as pool,
     ):
         profiler = HardwareProfiler(pool, even_loopback=False)

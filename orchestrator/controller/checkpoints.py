@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from orchestrator.controller.drafts import publish_drafts
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.events import CheckpointCommitted, CheckpointDamaged
 from orchestrator.protocol.reports import CheckpointFailed, CheckpointWritten
 from orchestrator.record.display import short
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
+from orchestrator.state.drafts import list_drafts
 from orchestrator.state.manifest import CorruptCheckpoint
 from orchestrator.state.snapshot_index import SnapshotManifest
 
@@ -27,7 +29,21 @@ class CheckpointManager:
 
     def discard_attempt(self) -> None:
         """Removes the staging directories that the last attempt did not commit."""
-        self._uploads.add(partial(self._dir.discard_staging_dirs, self._attempt))
+        attempt = self._attempt
+
+        def discard() -> None:
+            # Workers whose lease has expired have ended, so their drafts may be the only copy.
+            last = {path for path, seal in list_drafts(self._dir).items() if seal.reason}
+            self._dir.discard_staging_dirs(attempt, spare=last)
+
+        self._uploads.add(discard)
+
+    def publish_drafts(self) -> CheckpointCommitted | None:
+        """Commits what the workers have saved by themselves, because their leases had expired."""
+        self._uploads.finish()
+        log = self._event_log
+        state = publish_drafts(self._folder, self._dir, log.display.say, lambda: log.tokenizer)
+        return CheckpointCommitted(state.step, state.eval_history) if state else None
 
     def latest(self) -> Path | None:
         self._uploads.finish()
@@ -38,6 +54,8 @@ class CheckpointManager:
         step, is_best = written.state.step, written.state.is_kept_best
 
         def upload_and_commit() -> None:
+            if any(step_of(path) == step for path in self._dir.list_complete()):
+                return  # It was sealed while there was no driver, and has been published since.
             self._folder.upload()  # metrics.jsonl must have every step that a checkpoint has.
             path = self._dir.commit(written.staging_dir, written.state)
             self._folder.event(step, "checkpoint", path=str(path))

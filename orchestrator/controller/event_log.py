@@ -40,7 +40,7 @@ class EventLog:
     ) -> None:
         """`started_at` is the Unix time at which the command began. `log.samples` needs the
         `tokenizer`."""
-        self._sampling, self._tokenizer = spec.sampling, tokenizer
+        self._sampling, self.tokenizer = spec.sampling, tokenizer
         self.folder, self.display, self._total_steps = folder, display, spec.steps
         self._started_at, self._current_step = started_at, current_step
         is_remote = bool(folder.remote) or spec.checkpoint_dir.retry.is_remote
@@ -163,8 +163,8 @@ class EventLog:
 
     def _write_samples(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Writes the answers in an evaluation's metrics, and returns the other metrics."""
-        if ANSWER_IDS in metrics and self._sampling and self._tokenizer:
-            decode = self._tokenizer.hf_tokenizer.decode
+        if ANSWER_IDS in metrics and self._sampling and self.tokenizer:
+            decode = self.tokenizer.hf_tokenizer.decode
             self.folder.samples(
                 metrics["step"], self._sampling.as_text(metrics[ANSWER_IDS], decode)
             )

@@ -191,6 +191,8 @@ class TrainController:
         for copy in self._cluster.take_snapshot_damage():
             self._event_log.notify(str(copy), "Damage", "damaged", node=copy.node)
         if self.state.phase == "recovering":
+            if not manifest and (published := self.checkpoints.publish_drafts()):
+                self.handle(published)  # This driver was away for so long that its workers ended.
             self._check_stop()
         self._manifest = None if manifest == unreadable else manifest
         self._collected_at = self._clock.now()

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,8 @@ from orchestrator.state.manifest import (
 from strategies import UserError
 
 QUARANTINE_MARK = "damaged"
-OWN_FILE = re.compile(r"checkpoint\.json|\.metadata|__\d+_\d+\.(distcp|json)")
+SEAL = "seal.json"  # A staging directory with this file is a draft. See `drafts`.
+OWN_FILE = re.compile(r"(checkpoint|seal)\.json(\.part)?|\.metadata|__\d+_\d+\.(distcp|json)")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class LocalCheckpointDir:
         """Returns where ranks write. It names the attempt, so stale ranks cannot write into it."""
         return self.folder / f".draft-{self.run_id}-{attempt}-{step}"
 
+    def staged_files(self, attempt: str, pattern: str) -> list[Path]:
+        """Lists files in staging directories. Both arguments may have wildcards."""
+        return list(self._files(f".draft-{self.run_id}-{attempt}-*/{pattern}"))
+
     def commit(self, staging_dir: Path, state: TrainState) -> Path:
         """Turns a fully written staging directory into a checkpoint, and then deletes old ones."""
         with (staging_dir / MANIFEST).open("w") as file:
@@ -95,6 +100,7 @@ class LocalCheckpointDir:
         folder = os.open(self.folder, os.O_RDONLY)
         os.fsync(folder)
         os.close(folder)
+        (checkpoint / SEAL).unlink(missing_ok=True)
         for old in self._expired():
             with suppress(OSError):  # Failing to delete an old checkpoint must not end the run.
                 # The manifest goes last, so that the next commit finishes an interrupted removal.
@@ -130,9 +136,10 @@ class LocalCheckpointDir:
     def discard(self, staging_dir: Path) -> None:
         shutil.rmtree(staging_dir, ignore_errors=True)
 
-    def discard_staging_dirs(self, attempt: str = "*") -> None:
+    def discard_staging_dirs(self, attempt: str = "*", spare: Container[Path] = ()) -> None:
         for staging_dir in self.folder.glob(f".draft-{self.run_id}-{attempt}-*"):
-            self.discard(staging_dir)
+            if staging_dir not in spare:
+                self.discard(staging_dir)
 
     def base_checkpoints(self) -> tuple[Path, ...]:
         """Returns the checkpoints that a LoRA run started from, as the run saves only adapters."""
@@ -185,6 +192,9 @@ class S3CheckpointDir(LocalCheckpointDir):
         # An object store cannot rename, so the data stays in this subdirectory of the checkpoint.
         return self.folder / _folder_name(step) / f"{self.run_id}-{attempt}"
 
+    def staged_files(self, attempt: str, pattern: str) -> list[Path]:
+        return list(self._files(f"step-*/{self.run_id}-{attempt}/{pattern}"))
+
     def commit(self, staging_dir: Path, state: TrainState) -> Path:
         checkpoint = staging_dir.parent
         (checkpoint / METADATA).write_bytes((staging_dir / METADATA).read_bytes())
@@ -205,12 +215,12 @@ class S3CheckpointDir(LocalCheckpointDir):
     def discard(self, staging_dir: Path) -> None:
         _remove(staging_dir)
 
-    def discard_staging_dirs(self, attempt: str = "*") -> None:
-        staging_dirs = {file.parent for file in self._files(f"step-*/{self.run_id}-{attempt}/*")}
+    def discard_staging_dirs(self, attempt: str = "*", spare: Container[Path] = ()) -> None:
+        staging_dirs = {file.parent for file in self.staged_files(attempt, "*")}
         # This pattern finds committed and quarantined checkpoints, whose data must stay.
         to_keep = {manifest.parent for manifest in self._files("step-*/*.json")}
         for staging_dir in staging_dirs:
-            if staging_dir.parent not in to_keep:
+            if staging_dir.parent not in to_keep and staging_dir not in spare:
                 self.discard(staging_dir)
 
 

@@ -1,0 +1,113 @@
+"""This module publishes the drafts that workers have sealed while they had no driver."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.record.folder import RunFolder
+from orchestrator.record.logs import EVENTS, METRICS, SAMPLES
+from orchestrator.state import drafts
+from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
+from orchestrator.state.drafts import Seal, UnloggedLines
+from orchestrator.state.manifest import CorruptCheckpoint, TrainState
+from orchestrator.state.save_board import BOARD, wait_for_savers
+
+if TYPE_CHECKING:
+    from orchestrator.data.tokenizer import Tokenizer
+
+Say = Callable[[str, str], None]
+"""This shows a message under a topic."""
+LoadTokenizer = Callable[[], "Tokenizer | None"]
+WAITING = "The last driver's workers are still saving. This command goes on when they have ended."
+
+
+def publish_drafts(
+    folder: RunFolder,
+    checkpoint_dir: LocalCheckpointDir,
+    say: Say,
+    tokenizer: LoadTokenizer = lambda: None,
+) -> TrainState | None:
+    """Turns each usable draft into a checkpoint, and returns the state of the last one, if any.
+
+    The caller holds the run's lock. `tokenizer` is called only to decode answers to `log.samples`.
+    """
+    wait_for_savers(checkpoint_dir, partial(say, WAITING, "Waiting"))
+    retry, published = checkpoint_dir.retry.call, None
+    retry(partial(checkpoint_dir.discard_staging_dirs, f"{BOARD}*"))
+    found = retry(partial(drafts.list_drafts, checkpoint_dir))
+    publisher = _Publisher(folder, checkpoint_dir, say, cache(tokenizer))
+    spoiled = {seal.epoch for seal in found.values() if seal.is_spoiled}
+    for staging_dir, seal in found.items():
+        # A later driver has gone on from an older checkpoint, perhaps with other settings.
+        is_stale = seal.epoch < _last_epoch_that_trained(folder)
+        if seal.is_spoiled:
+            publisher.report_spoiled(seal)
+        elif not is_stale and seal.epoch not in spoiled:
+            published = retry(partial(publisher.publish, staging_dir, seal)) or published
+        retry(partial(drafts.unseal, staging_dir))
+    if published:
+        say(f"The workers saved step {published.step} while they had no driver.", "Saved")
+    return published
+
+
+def _last_epoch_that_trained(folder: RunFolder) -> int:
+    starts = (*folder.lines(EVENTS, '"kind": "plan"'), *folder.lines(EVENTS, '"kind": "adopted"'))
+    epochs = (event.get("epoch") for event in starts)
+    return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
+
+
+class _Publisher:
+    def __init__(
+        self, folder: RunFolder, saved_in: LocalCheckpointDir, say: Say, tokenizer: LoadTokenizer
+    ) -> None:
+        self._folder, self._dir, self._say, self._tokenizer = folder, saved_in, say, tokenizer
+
+    def publish(self, staging_dir: Path, seal: Seal) -> TrainState | None:
+        """Commits a draft, unless it is incomplete or the checkpoints are better. It is safe to
+        repeat."""
+        if seal.step <= step_of(self._dir.latest()):
+            return None
+        try:
+            state, base_seed = drafts.verify(staging_dir, seal)
+        except CorruptCheckpoint as error:
+            message = f"Step {seal.step} was saved without a driver, but {error.reason}."
+            self._folder.event(seal.step, "damaged", detail=message, path=str(staging_dir))
+            self._say(f"{message} It is not used.", "Damage")
+            return None
+        kept = {None, state.step, *map(step_of, self._dir.list_complete())}
+        if state.eval_history.kept_step not in kept:  # The run must return to its best step.
+            return None
+        self._complete_logs(seal.lines)  # metrics.jsonl must have every step that a checkpoint has.
+        path = replace(self._dir, base_seed=base_seed).commit(staging_dir, state)
+        detail = "The workers saved it without a driver" + (seal.reason and f", as {seal.reason}")
+        self._folder.event(state.step, "checkpoint", path=str(path), detail=f"{detail}.")
+        self._folder.upload()
+        return state
+
+    def report_spoiled(self, seal: Seal) -> None:
+        self._complete_logs(replace(seal.lines, metrics=(), samples=()))
+        message = f"The guards found wrong numbers at step {seal.step}, while there was no driver."
+        self._say(f"{message} What the workers had saved by themselves is not used.", "Warning")
+
+    def _complete_logs(self, lines: UnloggedLines) -> None:
+        """Appends the lines that the logs lack. The last driver may have written the first ones."""
+        folder = self._folder
+        steps = [line["step"] for line in folder.lines(METRICS)]
+        last, logged = steps[-1] if steps else 0, set(steps)
+        for line in lines.metrics:
+            if line["step"] > last or line["step"] not in logged:
+                folder.metrics(line)
+        events = {(event["step"], event.get("kind")) for event in folder.lines(EVENTS)}
+        for event in lines.events:
+            if (event["step"], event["kind"]) not in events:
+                folder.event(**event)
+        answered = [line["step"] for line in folder.lines(SAMPLES)]
+        for line in lines.samples:
+            if (not answered or line["step"] > answered[-1]) and (tokenizer := self._tokenizer()):
+                decode = tokenizer.hf_tokenizer.decode
+                samples = [one | {"answer": decode(one["answer"])} for one in line["samples"]]
+                folder.samples(line["step"], samples)
+        folder.flush()
+        folder.upload()
