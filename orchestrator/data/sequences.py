@@ -93,8 +93,11 @@ class PackedDataset:
         """Returns a row. Raises `DamagedCache` if a block that it needs is damaged."""
         if not 0 <= number < len(self):
             raise IndexError(number)
+        return self._row(self._spans_of(number))
+
+    def _spans_of(self, number: int) -> NDArray[np.int64]:
         first, last = self._bounds.read([(number, 2)]).tolist()
-        return self._row(self._spans.read([(first, last - first)]))
+        return self._spans.read([(first, last - first)])
 
     def by_source(self, seq_len: int) -> Iterator[Iterator[Row]]:
         """Yields the rows of each data path. Packed rows mix the paths, so they are packed anew."""
@@ -117,8 +120,15 @@ class PackedDataset:
 
     def batch(self, step: int, size: int, seed: int) -> list[Row]:
         """Returns the rows of a step, counting steps from 1. A step may span two epochs."""
-        draws = range((step - 1) * size, step * size)
-        return [self[self._row_of_draw(count, seed)] for count in draws]
+        return [self[number] for number in self._rows_of_step(step, size, seed)]
+
+    def spans_of_step(self, step: int, size: int, seed: int) -> list[packing.Span]:
+        """Returns where in the cache's tokens the rows of `batch` lie."""
+        rows = map(self._spans_of, self._rows_of_step(step, size, seed))
+        return [packing.Span(*span) for spans in rows for span in spans.tolist()]
+
+    def _rows_of_step(self, step: int, size: int, seed: int) -> list[int]:
+        return [self._row_of_draw(count, seed) for count in range((step - 1) * size, step * size)]
 
     def examples(self, step: int, size: int, seed: int) -> list[Example]:
         return [Example((row,)) for row in self.batch(step, size, seed)]

@@ -17,7 +17,7 @@ from orchestrator.data.sequences import PackedDataset
 from orchestrator.data.tokenizer import ByteTokenizer
 from orchestrator.data.tokens.blocks import DamagedCache
 from orchestrator.data.tokens.cache import TokenCacheSpec
-from orchestrator.data.tokens.cache_files import FILES, CacheFiles
+from orchestrator.data.tokens.cache_files import DOCUMENT_ENDS, FILES, CacheFiles
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.record.folder import RunFolder
 from tests.support.data import DAMAGES, contents, overwrite_middle, rows_in
@@ -60,6 +60,7 @@ class Run:
         spec = TokenCacheSpec(self.config.data, self.model.tokenizer, 259, root, version=version)
         files, old = CacheFiles(spec.build()), root / spec.name()
         old.mkdir()
+        del files.arrays[DOCUMENT_ENDS]
         for name, array in files.arrays.items():
             if name == "tokens":
                 array.read([(0, len(array))]).tofile(old / name)
@@ -119,7 +120,7 @@ def test_a_cache_that_was_copied_over_another_is_repaired(new_run):
         assert contents(run.start()) == intact
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith(DOCUMENT_ENDS)])
 def test_a_reader_finds_any_damage_and_the_driver_repairs_it(new_run, as_if_large, name):
     run = new_run({"data.eval_fraction": 0.2})
     intact = contents(cache := run.start())

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from orchestrator.data.tokenizer import ByteTokenizer, NoTokenizer
 from orchestrator.data.tokens import index
 from orchestrator.data.tokens.blocks import TABLE_SUFFIX, BlockWriter
 from orchestrator.data.tokens.cache_files import (
+    ALL_ITEMS,
+    DOCUMENT_ENDS,
     EVAL_PREFIX,
     ITEMS,
     METADATA_FILE,
@@ -103,6 +105,7 @@ class CacheBuilder:
             "tokens": sum(len(split.train) for split in splits),
             f"{EVAL_PREFIX}tokens": sum(len(split.eval) for split in splits),
             "groups": groups,
+            "documents": self._write_documents(ends),
             "counts": counts,
             "sample": next(filter(None, tally.chat_samples), None),
             "sources": [
@@ -112,9 +115,17 @@ class CacheBuilder:
         }
         self._partial.open(METADATA_FILE).write(to_json(metadata))
 
+    def _write_documents(self, ends: index.Ends) -> dict[str, Any]:
+        """Writes where each document ends. Returns what the metadata records about documents."""
+        writer, counts = self._writer(DOCUMENT_ENDS), iter(self._tally.documents)
+        for start in range(0, len(ends), index.CHUNK_SIZE):
+            writer.append(ends[start : start + index.CHUNK_SIZE])
+        per_file = [list(islice(counts, files)) for files in self._spec.file_counts]
+        return {"ends": writer.finish(), "per_file": per_file}
+
     def _writer(self, name: str) -> BlockWriter:
         data, table = self._partial.open(name), self._partial.open(name + TABLE_SUFFIX)
-        return BlockWriter(data, table, f"{self._name} {name}", ITEMS[name])
+        return BlockWriter(data, table, f"{self._name} {name}", ALL_ITEMS[name])
 
     def _batches(self, positions: deque[Position]) -> Iterator[list[Record]]:
         """Yields the batches that are not yet tokenised, and appends the position after each."""

@@ -23,7 +23,13 @@ EVAL_PREFIX = "held_out_"  # The index arrays of the evaluation sequences have t
 _INDEX_ITEMS = {"spans": np.dtype(("<i8", (2,))), "bounds": np.dtype("<i8")}
 ITEMS: dict[str, np.dtype[Any]] = {"tokens": np.dtype(("<i4", (2,))), **_INDEX_ITEMS}
 ITEMS |= {EVAL_PREFIX + name: item for name, item in _INDEX_ITEMS.items()}
-FILES = (*(name + suffix for name in ITEMS for suffix in ("", TABLE_SUFFIX)), METADATA_FILE)
+DOCUMENT_ENDS = "document_ends"
+"""This array has the offset in `tokens` after each document. Caches of earlier releases lack it.
+
+It only locates a row in the data files, so it is not part of the cache's name or checksum.
+"""
+ALL_ITEMS = ITEMS | {DOCUMENT_ENDS: np.dtype("<i8")}
+FILES = (*(name + suffix for name in ALL_ITEMS for suffix in ("", TABLE_SUFFIX)), METADATA_FILE)
 LABEL_KIND_SHIFT = 29
 SAME_LABEL, NO_LABEL, OTHER_LABEL = range(3)
 
@@ -60,10 +66,13 @@ class CacheFiles:
         if released.is_in(folder):
             self.arrays.update(released.open_arrays(folder, self.metadata))
             return
-        for name, sizes in self.metadata["arrays"].items():
+        recorded = dict(self.metadata["arrays"])
+        if "documents" in self.metadata:
+            recorded[DOCUMENT_ENDS] = self.metadata["documents"]["ends"]
+        for name, sizes in recorded.items():
             kind = _TokenArray if name == "tokens" else BlockArray
             key = f"{self.metadata['name']} {name}"
-            self.arrays[name] = kind(folder / name, key, ITEMS[name], sizes)
+            self.arrays[name] = kind(folder / name, key, ALL_ITEMS[name], sizes)
 
     @property
     def size(self) -> int:
