@@ -23,7 +23,7 @@ from orchestrator.common.storage import as_path
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import with_overrides
-from orchestrator.controller import best, replan
+from orchestrator.controller import best, replan, rollback
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.loop import TrainController, initial_state
@@ -91,6 +91,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
         preflight.check_model(config, model, embedded)
     spec = build_spec(config, model, folder, display)
     work = workload(spec, model)
+    rollback.finish_rollback(spec.checkpoint_dir, folder, display)
     if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
         raise UserError(
             f"The run in {folder.uri} is at step {saved}, past the {spec.steps} that this asks "
@@ -99,6 +100,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
     history, history_note = best.history_to_resume(spec)
     clock = Clock()
     state = initial_state(spec, saved, clock.now(), history)
+    state.checks = rollback.checks_to_resume(spec, folder)
     if embedded and not state.is_complete:  # No GPUs will be added, so fail now if nothing fits.
         replan.replan(work, embedded, config.strategy, config.elastic)
     _show_introduction(spec, model, work, display)

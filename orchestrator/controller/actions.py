@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from orchestrator.controller.failure_policy import DropNodes, FallBack, QuarantineGpu
 from orchestrator.planner.plan import Plan
-from orchestrator.protocol import reports
+from orchestrator.protocol import guards, reports
 from orchestrator.protocol.spec import LastSave
 from orchestrator.protocol.worker import Failure
 
@@ -23,6 +23,11 @@ class AskWorkers(NamedTuple):
 class WaitForGpus(NamedTuple):
     gpus: int
     seconds_waited: float
+
+
+class RollBack(NamedTuple):
+    good_step: int  # The checkpoints of later steps are set aside.
+    keeps_snapshot: bool
 
 
 class Notify(NamedTuple):
@@ -47,4 +52,15 @@ class LogRestore(NamedTuple):
 # Some worker reports and failure policy decisions need I/O, so `decide` returns them as actions.
 _Report = reports.CheckpointWritten | reports.CheckpointFailed | reports.SnapshotReplicated
 _Policy = DropNodes | QuarantineGpu | FallBack
-Action = StartGeneration | AskWorkers | WaitForGpus | Notify | Log | LogRestore | _Report | _Policy
+_Guard = guards.Spike | guards.Miscomputed | guards.StateSpoiled | RollBack
+Action = (
+    StartGeneration
+    | AskWorkers
+    | WaitForGpus
+    | Notify
+    | Log
+    | LogRestore
+    | _Report
+    | _Policy
+    | _Guard
+)

@@ -11,14 +11,14 @@ import signal
 from dataclasses import replace
 from typing import assert_never
 
-from orchestrator.controller import actions, best, events
+from orchestrator.controller import actions, best, corruption, events
 from orchestrator.controller import failure_policy as policy
 from orchestrator.controller.actions import Action, Log, Notify
 from orchestrator.controller.replan import with_changes_noted
 from orchestrator.controller.state import ControllerState, GiveUp
 from orchestrator.controller.transition import Transition
 from orchestrator.planner.plan import Plan
-from orchestrator.protocol import reports
+from orchestrator.protocol import guards, reports
 from orchestrator.protocol.spec import LastSave
 from orchestrator.protocol.worker import Failure
 from orchestrator.state.snapshot_index import SnapshotManifest
@@ -80,8 +80,19 @@ def _handle(run: Transition, event: events.Event) -> None:
         case reports.CheckpointWritten() if best.lacks_best(state, event.state):
             pass  # The best step's save has failed, and the run returns to that step.
         case reports.CheckpointWritten():
-            if event.state.step > state.saved_step:  # A repeated step may be saved already.
-                run.do(event)
+            is_new = event.state.step > state.saved_step  # A repeated step may be saved already.
+            if is_new and not corruption.is_in_doubt(state, event.state.step):
+                run.do(corruption.with_good_step(state, event))
+        case guards.Spike() | guards.Miscomputed() | guards.StateSpoiled():
+            run.do(event)  # The driver looks up the rows' files, or the ranks' GPUs.
+        case guards.ChecksPassed(step):
+            corruption.on_checks_passed(state, step)
+        case guards.ReplaysStopped():
+            run.do(Log(event))
+        case events.CorruptionFound():
+            corruption.on_corruption(run, event)
+        case events.RolledBack():
+            corruption.on_rolled_back(state, event)
         case events.CheckpointCommitted(step, history):
             state.history = history
             _saved(run, step)
@@ -107,7 +118,10 @@ def _handle(run: Transition, event: events.Event) -> None:
             run.end_training()
         case events.GenerationStopped(failure):
             _generation_stopped(run, failure)
+        case events.SnapshotCollected(manifest) if state.checks.is_rolling_back:
+            corruption.start_rollback(run, manifest)  # The snapshot is then collected again.
         case events.SnapshotCollected(manifest):
+            corruption.leave_out_blamed(run)
             _snapshot_collected(run, manifest)
         case GiveUp():  # The driver's code has raised an exception.
             if state.phase in ("stopping", "recovering"):  # The failed phase is not retried.
@@ -151,6 +165,7 @@ def _restored(run: Transition, step: int) -> None:
     to_redo = max(state.max_step - step, 0)
     run.do(actions.LogRestore(run.plan.from_memory, pause, to_redo, state.failed_in_pause))
     state.step = state.restored_step = step
+    corruption.on_restored(state, step)
     state.snapshot_step, state.paused_at, state.failed_in_pause = None, None, False
     if state.phase == "starting":
         state.phase = "training"
@@ -243,5 +258,6 @@ def _generation_stopped(run: Transition, failure: Failure | None) -> None:
         if failure.is_fatal:  # The run fails even if it was about to finish.
             run.apply(policy.on_failure(state, failure, run.now))
     state.pending_failure, state.phase = failure, "recovering"
-    if (state.stop_requested or state.is_complete) and state.saved_step >= state.max_step:
+    is_saved = state.saved_step >= state.max_step and not state.checks.is_rolling_back
+    if (state.stop_requested or state.is_complete) and is_saved:
         run.choose_next_phase()

@@ -12,7 +12,7 @@ from orchestrator.controller.actions import LogRestore
 from orchestrator.controller.best import FINGERPRINT_LENGTH
 from orchestrator.controller.upload_queue import UploadQueue
 from orchestrator.planner.plan import Plan
-from orchestrator.protocol import reports
+from orchestrator.protocol import guards, reports
 from orchestrator.protocol.sampling import ANSWER_IDS
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import Failure
@@ -54,6 +54,10 @@ class EventLog:
     @property
     def has_plan(self) -> bool:
         return self._plan is not None
+
+    @property
+    def workers(self) -> list[dict[str, Any]]:
+        return self._workers
 
     def plan(self, spec: TrainSpec, plan: Plan, workers: list[dict[str, Any]]) -> None:
         """Records a generation's plan. The first call also saves the config, for resuming."""
@@ -106,6 +110,8 @@ class EventLog:
                 message = f"Snapshots have stopped: {reason} They will be retried."
                 risk = "a failure may go back to the last complete snapshot or checkpoint"
                 self.notify(f"{message} Until one succeeds, {risk}.", "Warning", "unprotected")
+            case guards.ReplaysStopped(step, reason):
+                self.warn(f"Steps are no longer computed again to check them: {reason}", step=step)
             case reports.StragglerDetected(rank, ratio) if self._workers:
                 worker = self._workers[rank]
                 who = "Rank {rank} (process {pid} on node {node:.8} on {host})".format(**worker)
@@ -192,4 +198,4 @@ class EventLog:
         if self.folder.saved_config:  # Until the first plan, the folder is not a run.
             if "detail" in fields:
                 fields["detail"] = hide_secrets(fields["detail"])
-            self.folder.event(self._current_step(), kind, **fields)
+            self.folder.event(fields.pop("step", self._current_step()), kind, **fields)

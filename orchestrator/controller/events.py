@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from orchestrator.controller.check_history import RankGpu
 from orchestrator.controller.state import ActivePlan, GiveUp
 from orchestrator.planner.plan import Plan
+from orchestrator.protocol.guards import Miscomputed, StateSpoiled
 from orchestrator.protocol.reports import Report
 from orchestrator.protocol.worker import Failure
 from orchestrator.state.eval_history import EvalHistory
@@ -67,6 +69,16 @@ class CheckpointDamaged(NamedTuple):
     fallback_step: int | None  # This step's checkpoint can be used instead, if there is one.
 
 
+class CorruptionFound(NamedTuple):
+    report: Miscomputed | StateSpoiled
+    gpus: tuple[RankGpu, ...]  # This has an entry for each rank.
+
+
+class RolledBack(NamedTuple):
+    saved_step: int  # This is the step of the latest checkpoint that is left, or 0.
+    history: EvalHistory
+
+
 class TokensDamaged(NamedTuple):
     failure: Failure
 
@@ -79,4 +91,5 @@ ScalingEvent = PlanFound | NoPlanFits | WorkerStartFailed | SilentNodeAnswered |
 GenerationEvent = GenerationStarted | Report | StopRequested | TrainingEnded | GenerationStopped
 StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
 TokenEvent = TokensDamaged | TokensRepaired
-Event = ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GiveUp
+GuardEvent = CorruptionFound | RolledBack
+Event = ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GuardEvent | GiveUp

@@ -5,16 +5,18 @@ from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, assert_never
 
-from orchestrator.controller import actions, best, events, failure_policy, replan
+from orchestrator.controller import actions, best, events, failure_policy, replan, rollback
+from orchestrator.controller.check_history import RankGpu
 from orchestrator.controller.checkpoints import CheckpointManager
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.decide import decide
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.scaling import ScalingPolicy
+from orchestrator.controller.spike_log import SpikeLog
 from orchestrator.controller.state import ActivePlan, ControllerState, GiveUp
 from orchestrator.controller.stop import StopSignal
 from orchestrator.planner.shape import Workload
-from orchestrator.protocol import reports
+from orchestrator.protocol import guards, reports
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import TrainRequest
 from orchestrator.record.result import RunFailed
@@ -65,6 +67,7 @@ class TrainController:
         self.spec, self.state, self._repair = spec, state, repair_tokens
         self.checkpoints = CheckpointManager(spec.checkpoint_dir, log)
         self._event_log, self._stop, self._clock = log, stop, clock
+        self._spike_log = SpikeLog(log)
         self._manifest: SnapshotManifest | None = None  # This locates the snapshot's shards.
         self._collected_at = -inf
 
@@ -239,6 +242,16 @@ class TrainController:
                 self._cluster.monitor.ping(silent_nodes)
             case failure_policy.QuarantineGpu(node, gpu):
                 self._cluster.pool.quarantine(node, gpu)
+                self._scaling.target = None  # That plan may count on the GPU.
+            case guards.Spike():
+                self._spike_log.write(self.spec, action)
+            case guards.Miscomputed() | guards.StateSpoiled():
+                gpus = tuple(map(RankGpu.of, self._event_log.workers))
+                self.handle(events.CorruptionFound(action, gpus))
+            case actions.RollBack(good_step, keeps_snapshot):
+                if not keeps_snapshot:
+                    self._cluster.discard_snapshots()
+                self.handle(rollback.roll_back(self.spec, self._event_log, good_step))
             case failure_policy.FallBack(corruption):
                 self.checkpoints.quarantine(corruption)
             case _:

@@ -94,6 +94,10 @@ class RayCluster:
     def take_snapshot_damage(self) -> list[DamagedCopy]:
         return self.pool.stores.take_damage(self.timeout_s)
 
+    def discard_snapshots(self) -> None:
+        """Kills the stores, as their snapshots would rank above those of the repeated steps."""
+        self.pool.stores.kill(list(self.pool.stores.actors))
+
     def save_snapshot(self, manifest: SnapshotManifest, staging_dir: Path) -> bool:
         """Writes a snapshot as a checkpoint. Returns False if a store was lost meanwhile."""
         return recovery.save_from_snapshot(self.pool, manifest, staging_dir, self.timeout_s)

@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from orchestrator.config.schema import ElasticConfig
+from orchestrator.controller.check_history import CheckHistory
 from orchestrator.planner.hardware import Node
 from orchestrator.protocol.worker import Failure
 from orchestrator.state.eval_history import EvalHistory
@@ -84,6 +85,7 @@ class ControllerState:
     history: EvalHistory = field(default_factory=EvalHistory)  # It is that of `saved_step`.
     saved_at: float = 0.0
     saves_failing_since: float | None = None
+    checks: CheckHistory = field(default_factory=CheckHistory)
     damaged_steps: frozenset[int] = frozenset()
     token_damage: str | None = None  # This describes damage that is repaired before the next plan.
     token_repairs: int = 0  # This counts the repairs since the last new step.

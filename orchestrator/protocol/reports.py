@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.protocol.guards import GuardReport
 from orchestrator.state.manifest import TrainState
 from strategies.kernels.options import FastPath
 
@@ -82,4 +83,5 @@ Report = (
     | SnapshotsStopped
     | KernelsDropped
     | StragglerDetected
+    | GuardReport
 )

@@ -30,6 +30,7 @@ class HeldOut:
             line["step"]: line
             for line in lines
             if "eval_loss" in line and has_fields(line, fields) and line["time"] >= start
+            if not timeline.is_in_doubt(line["step"], line["time"])
         }
         lines = [by_step[step] for step in sorted(by_step) if step >= 0]
         return cls(lines, timeline, _exported_step(folder, timeline))

@@ -1,5 +1,6 @@
 """This module writes a run's report.html, a single file that loads nothing from elsewhere."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from strategies import Layout
 MAX_RANKS, MAX_PLANS, MAX_EVENTS, MAX_MARKS = 8192, 100, 200, 300
 """These limit the ranks in node maps, the table rows and the chart marks. The latest are kept."""
 MAX_SAMPLES, MAX_SOURCES, MAX_CHARTED_SOURCES = 100, 100, 8
+MARKED_EVENTS = ("failure", "spike", "corruption")
 REFRESH_SECONDS = 10
 STALE_SECONDS, STALE_REFRESHES = 120, 4
 """A page that is older than both of these says that its driver may have died."""
@@ -60,7 +62,7 @@ def write_report(
         segments=timeline.segments[-MAX_PLANS:],
         maps=_maps(timeline),
         events=[event for event in timeline.events if event.get("detail")][-MAX_EVENTS:],
-        failures=sum(event["kind"] == "failure" for event in timeline.events),
+        counts=Counter(event["kind"] for event in timeline.events),
         reload_seconds=REFRESH_SECONDS,
         stale_seconds=max(STALE_SECONDS, STALE_REFRESHES * refresh_seconds),
     )
@@ -90,8 +92,8 @@ def _answers(folder: RunFolder, exported_step: int | None) -> dict[str, Any]:
 
 def _marks(timeline: Timeline) -> list[tuple[str, int, str]]:
     """Returns the kind, the step and the label of each mark on the charts."""
-    failures = (event for event in timeline.events if event["kind"] == "failure")
-    marks = [("failure", event["step"], hide_secrets(event["detail"] or "")) for event in failures]
+    marked = (event for event in timeline.events if event["kind"] in MARKED_EVENTS)
+    marks = [(e["kind"], e["step"], hide_secrets(e.get("detail") or "")) for e in marked]
     marks += [
         (segment.cause, segment.plan["step"], str(Layout.from_dict(segment.plan["layout"])))
         for segment in timeline.segments[1:]

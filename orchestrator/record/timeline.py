@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.logs import EVENTS, METRICS, NUMBER, OPTIONAL_NUMBER, Line, has_fields
@@ -14,7 +15,7 @@ from strategies import Layout
 
 LATEST_TIME = 2**33  # This is in the year 2242.
 EVENT_FIELDS = {"time": NUMBER, "kind": str, "detail": str | None, "status": str | None}
-EVENT_FIELDS |= dict.fromkeys(("best_step", "exported_step"), int | None)
+EVENT_FIELDS |= dict.fromkeys(("best_step", "exported_step", "good_step"), int | None)
 PLAN_FIELDS = dict.fromkeys(("since", "steps", "step_seconds", "memory_gib"), OPTIONAL_NUMBER)
 WORKER_FIELDS = {"node": str, "host": str, "pp": int}
 KEPT, REDONE = "Steps that were kept", "Steps that were redone"
@@ -59,7 +60,20 @@ class Timeline:
     def curve(self) -> np.ndarray:
         """Returns one row per step. If a step was redone, its last line counts."""
         _, from_the_end = np.unique(self.lines["step"][::-1], return_index=True)
-        return self.lines[len(self.lines) - 1 - from_the_end]
+        latest = self.lines[len(self.lines) - 1 - from_the_end]
+        return latest[~self.is_in_doubt(latest["step"], latest["time"])]
+
+    def is_in_doubt(self, step: ArrayLike, time: ArrayLike) -> np.ndarray:
+        """Returns whether a later check has put the steps that finished at these times in doubt."""
+        found = np.zeros(np.shape(step), bool)
+        for event in self._failed_checks:
+            found |= np.greater(step, event["good_step"]) & np.less(time, event["time"])
+        return found
+
+    @cached_property
+    def _failed_checks(self) -> list[Line]:
+        corruptions = (event for event in self.events if event["kind"] == "corruption")
+        return [event for event in corruptions if event.get("good_step") is not None]
 
     @property
     def step(self) -> int:
@@ -83,6 +97,7 @@ class Timeline:
     def segments(self) -> list[PlanSegment]:
         plans, cause = [], "start"
         next_cause = {"plan": "resize", "failure": "failure", "finish": "start"}
+        next_cause |= dict.fromkeys(("rollback", "gpu_left_out"), "failure")
         for event in self.events:
             if event["kind"] == "plan":  # A driver's first plan has its start time in `since`.
                 plans.append((event, "start" if "since" in event else cause))

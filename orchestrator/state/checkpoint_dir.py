@@ -24,7 +24,7 @@ from orchestrator.state.manifest import (
 )
 from strategies import UserError
 
-QUARANTINE_MARK = "damaged"
+QUARANTINE_MARK, SUSPECT_MARK = "damaged", "suspect"
 SEAL = "seal.json"  # A staging directory with this file is a draft. See `drafts`.
 OWN_FILE = re.compile(r"(checkpoint|seal)\.json(\.part)?|\.metadata|__\d+_\d+\.(distcp|json)")
 
@@ -77,9 +77,9 @@ class LocalCheckpointDir:
             )
         return complete[-1] if complete else None
 
-    def quarantine(self, checkpoint: Path) -> Path:
+    def quarantine(self, checkpoint: Path, mark: str = QUARANTINE_MARK) -> Path:
         """Hides a corrupt checkpoint from the listing, and returns where its files are kept."""
-        name = f"{QUARANTINE_MARK}-{checkpoint.name}-{uuid.uuid4().hex[:4]}"
+        name = f"{mark}-{checkpoint.name}-{uuid.uuid4().hex[:4]}"
         return checkpoint.rename(self.folder / name)
 
     def staging_dir(self, step: int, attempt: str) -> Path:
@@ -119,9 +119,13 @@ class LocalCheckpointDir:
             return False
 
         own = list(filter(is_own, self.list_complete()))
-        # The run may fall back to any recent checkpoint, so the best step of each one stays.
-        best = {read_train_state(path).eval_history.kept_step for path in own[-self.keep :]}
-        old = (path for path in own[: -self.keep] if step_of(path) not in best)
+        recent = own[-self.keep :]
+        # A failed audit takes the run back to the newest checkpoint that is known to be good.
+        good_step = (read_train_state(own[-1]).good_step if own else 0) or 0
+        recent += [path for path in own if step_of(path) <= good_step][-1:]
+        # The run may fall back to any of those, so the best step of each one stays too.
+        best = {read_train_state(path).eval_history.kept_step for path in recent}
+        old = (path for path in own if path not in recent and step_of(path) not in best)
         return [path for path in old if not path.is_symlink()]
 
     def check_names_are_free(self) -> None:
@@ -177,13 +181,13 @@ class S3CheckpointDir(LocalCheckpointDir):
     def list_complete(self) -> list[Path]:
         return _sorted_by_step(manifest.parent for manifest in self._files(f"step-*/{MANIFEST}"))
 
-    def quarantine(self, checkpoint: Path) -> Path:
-        (checkpoint / f"{QUARANTINE_MARK}.json").write_bytes((checkpoint / MANIFEST).read_bytes())
+    def quarantine(self, checkpoint: Path, mark: str = QUARANTINE_MARK) -> Path:
+        (checkpoint / f"{mark}.json").write_bytes((checkpoint / MANIFEST).read_bytes())
         try:
             _delete_manifest(checkpoint)
         except PermissionError:
             raise UserError(
-                f"{checkpoint} is damaged, and the credentials do not allow deleting files. "
+                f"{checkpoint} is {mark}, and the credentials do not allow deleting files. "
                 f"Remove its {MANIFEST}, and resume."
             ) from None
         return checkpoint
@@ -203,7 +207,7 @@ class S3CheckpointDir(LocalCheckpointDir):
         for old in self._expired():
             with suppress(PermissionError):
                 _delete_manifest(old)
-                for name in (METADATA, f"{QUARANTINE_MARK}.json"):
+                for name in (METADATA, f"{QUARANTINE_MARK}.json", f"{SUSPECT_MARK}.json"):
                     (old / name).unlink(missing_ok=True)
                 for folder in {f.parent for f in self._files(f"{old.name}/{self.run_id}-*/*")}:
                     _remove(folder)

@@ -30,6 +30,8 @@ class TrainState:
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """This holds the state of each callback that has any, by its `state_key`."""
     eval_history: EvalHistory = field(default_factory=EvalHistory)
+    good_step: int | None = None
+    """The audits have passed up to this step. The driver sets it when it commits a checkpoint."""
 
     @property
     def is_kept_best(self) -> bool:
@@ -62,6 +64,8 @@ def manifest_of(staging_dir: Path, state: TrainState, run_id: str, base_seed: in
         del fields["callbacks"]
     if state.eval_history == EvalHistory():
         del fields["eval_history"]
+    if state.good_step is None:
+        del fields["good_step"]
     fields["metadata_crc32"] = zlib.crc32((staging_dir / METADATA).read_bytes())
     return json.dumps(fields | {"crc32": checksum(fields)}, indent=2)
 

@@ -133,6 +133,7 @@ class FakeCluster:
 
     def quarantine(self, node, gpu):
         self.quarantined.add((node, gpu))
+        self.workers = [w for w in self.workers if (w.node, w.gpu) != (node, gpu)]
 
     def count(self, *, warm):
         now = self._clock.now()
@@ -181,6 +182,7 @@ class FakeCluster:
         self._snapshot_nodes, self.ranks = set(snapshot_nodes), self._select(plan.nodes)
         return [
             {"rank": rank, "node": worker.node, "host": "host", "pid": worker.pid}
+            | {"gpu": worker.gpu}
             | plan.layout.position(rank)._asdict()
             for rank, worker in enumerate(self.ranks)
         ]
@@ -258,6 +260,9 @@ class FakeCluster:
 
     def take_snapshot_damage(self):
         return []
+
+    def discard_snapshots(self):
+        self.snapshot_step = None
 
     def save_snapshot(self, manifest, staging_dir):
         self._write(staging_dir)
