@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from orchestrator.commands.autotune import Trial
     from orchestrator.commands.doctor.diagnosis import Diagnosis
     from orchestrator.commands.evaluate import Evaluation
+    from orchestrator.commands.request import Saved
+    from orchestrator.commands.status import Run
     from orchestrator.config.user_keys import Argument
     from orchestrator.planner.plan import Plan
+    from orchestrator.record.status import Status
 
 __all__ = [
     "Config",
@@ -37,6 +40,9 @@ __all__ = [
     "plan",
     "prepare",
     "report",
+    "save",
+    "status",
+    "stop",
     "train",
 ]
 
@@ -126,3 +132,32 @@ def report(config: Config, *, quiet: bool = False) -> Path:
     from orchestrator.record.display import Display
 
     return report(config, Display(quiet=quiet))
+
+
+@secrets_hidden()
+def status(run: "Run" = None) -> "Status | list[Status]":
+    """Returns the status of a run, which is named by its folder or by a config with `run.dir`.
+
+    For a folder of runs it returns a list. Without a run, that folder is runs/.
+    """
+    from orchestrator.commands.status import status
+
+    return status(run)
+
+
+@secrets_hidden()
+def stop(run: "Run", *, quiet: bool = False) -> "Saved":
+    """Asks a run to save and stop, and returns once it has. Raises `RunFailed` if it could not."""
+    from orchestrator.commands.request import ask
+    from orchestrator.record.display import Display
+
+    return ask("stop", run, Display(quiet=quiet))
+
+
+@secrets_hidden()
+def save(run: "Run", *, quiet: bool = False) -> "Saved":
+    """Asks a run to save, and returns once it has. Raises `RunFailed` if it could not."""
+    from orchestrator.commands.request import ask
+    from orchestrator.record.display import Display
+
+    return ask("save", run, Display(quiet=quiet))

@@ -24,12 +24,16 @@ commands:
   export     write a Hugging Face model from a run's checkpoint
   report     write a run's report.html, or compare the runs in a folder
   submit     train as a Ray job
+  status     show a run's state and progress, or a line for each run in runs/
+  save       ask a live run to save a checkpoint, and wait for it
+  stop       ask a live run to save and stop, and wait for it
 
 examples:
   python -m orchestrator strategy=dp_pp_tp_zero1        # a demonstration
   python -m orchestrator model.path=ID data.path=FILE   # your model and data
   python -m orchestrator my.yaml optim.lr=1e-4          # keys from a file
   python -m orchestrator run.dir=FOLDER                 # resume a run
+  python -m orchestrator status run.dir=FOLDER          # from any shell
   python -m orchestrator plan model=llama3_8b cluster.gpu=h100
   python -m orchestrator doctor cluster.address=HEAD:6379"""
 

@@ -10,16 +10,14 @@ from typing import NoReturn
 
 import orchestrator
 from orchestrator import Config, RunFailed, UserError, load_config
-from orchestrator.cli.help import DESCRIPTION, presets_and_keys
+from orchestrator.cli import watching
 from orchestrator.common.format import for_terminal
 from orchestrator.common.secrets import hide_secrets, secrets_hidden
 from orchestrator.config import ray_job
-from orchestrator.config.compose import compose_config, sweep
 from orchestrator.config.hints import GROUPS, KEYS, brief, check_keys
 from orchestrator.config.imports import without_unused_packages
 from orchestrator.config.values import to_values, to_yaml
 from orchestrator.record.display import Display
-from orchestrator.record.plans import show_plan, show_trials
 
 COMMANDS = (
     "train",
@@ -31,7 +29,10 @@ COMMANDS = (
     "export",
     "report",
     "submit",
+    *watching.COMMANDS,
 )
+JSON_COMMANDS = ("plan", "autotune", "doctor", "evaluate", *watching.COMMANDS)
+WITH_JSON = f"{', '.join(JSON_COMMANDS[:-1])} and {JSON_COMMANDS[-1]}"
 EXIT_FAILED, EXIT_USER_ERROR = 1, 2
 EXIT_SIGNAL_BASE = 128  # As in a shell, signal N gives the exit status 128 + N.
 
@@ -47,11 +48,13 @@ def main(arguments: list[str]) -> int:
         _refuse_options(unknown)
         if misplaced := next((word for word in overrides if word in COMMANDS), None):
             raise UserError(f"{misplaced} is a command. Give one command, before the other words.")
-        if args.json and command not in ("plan", "autotune", "doctor", "evaluate"):
-            raise UserError("--json is only for plan, autotune, doctor and evaluate. Leave it out.")
+        if args.json and command not in JSON_COMMANDS:
+            raise UserError(f"--json is only for {WITH_JSON}. Leave it out.")
+        if command in watching.COMMANDS and not args.cfg:
+            return watching.run(command, overrides, args)
         if command == "submit" and not args.cfg:
             return _submit(overrides, args)
-        runs = sweep(overrides) if args.multirun else [overrides]
+        runs = _sweep(overrides) if args.multirun else [overrides]
         configs = _load_all(runs, args.config_dir, args.config_name)
         if command == "train" and (folder := ray_job.run_folder()) and not configs[0].run.dir:
             runs = [[*run, f"run.dir={folder}"] for run in runs]
@@ -86,6 +89,12 @@ def _refuse_options(words: list[str]) -> None:
         raise UserError(f"There is no option {brief(words[0])}. Give a key as {brief(key)}=VALUE.")
 
 
+def _sweep(overrides: list[str]) -> list[list[str]]:
+    from orchestrator.config.compose import sweep  # This imports Hydra, which `status` avoids.
+
+    return sweep(overrides)
+
+
 def _comparing_runs() -> AbstractContextManager[None]:
     from orchestrator.commands.report import comparing_runs
 
@@ -99,6 +108,8 @@ def _needs_all_packages(config: Config) -> bool:
 
 
 def _run(command: str, config: Config, as_json: bool) -> int:
+    from orchestrator.record.plans import show_plan, show_trials
+
     if command == "train":
         stopped_by = orchestrator.train(config).signal
         return EXIT_SIGNAL_BASE + stopped_by if stopped_by else 0
@@ -131,6 +142,8 @@ def _run(command: str, config: Config, as_json: bool) -> int:
 def _submit(overrides: list[str], args: argparse.Namespace) -> int:
     if args.multirun:
         raise UserError("submit has no --multirun. Submit each run with submit.wait=false.")
+    from orchestrator.config.compose import compose_config
+
     config = compose_config(overrides, args.config_dir, args.config_name, resuming=False)
     from orchestrator.commands.submit import submit
 
@@ -154,19 +167,24 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(hide_secrets(message))
 
+    def format_help(self) -> str:
+        """Builds the text only when it is wanted, because that imports Hydra."""
+        from orchestrator.cli.help import DESCRIPTION, presets_and_keys
+
+        self.description, self.epilog = DESCRIPTION, presets_and_keys()
+        return super().format_help()
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="python -m orchestrator",
         usage="%(prog)s [COMMAND] [FILE.yaml] [key=value ...] [options]",
-        description=DESCRIPTION,
-        epilog=presets_and_keys(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-c", "--cfg", choices=["job"], help="print the resolved config and exit")
-    add("--json", action="store_true", help="print JSON, for plan, autotune, doctor and evaluate")
+    add("--json", action="store_true", help=f"print JSON, for {WITH_JSON}")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves.
     add("--config", action="append", default=[], help=argparse.SUPPRESS)  # TRL names a file so.
     add("-cd", "--config-dir", metavar="DIR", help="also look for presets in DIR")

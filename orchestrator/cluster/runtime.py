@@ -128,7 +128,9 @@ class WorkerRuntime:
             snapshots = Snapshotter(trainer, sink, self.generation)
 
         def poll_flags() -> ControlFlags:
-            return ControlFlags(stop=self._is_signalled("stop"), pause=self._is_signalled("pause"))
+            if save := self._is_signalled("save"):  # Each request is good for one checkpoint.
+                self._signals[self.generation, "save"].clear()
+            return ControlFlags(save, self._is_signalled("stop"), self._is_signalled("pause"))
 
         traces = Path(ray_internals.session_folder(), f"traces-{request.attempt}")
         settings = request.snapshots_fit, request.last_save, StepProfiler(traces, self.outbox.add)

@@ -1,6 +1,5 @@
 """The `report` command writes a run's report.html, or compares the runs in a folder."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +10,17 @@ from orchestrator.common.storage import as_path
 from orchestrator.config.schema import Config
 from orchestrator.record.comparison import Comparison
 from orchestrator.record.display import Display, short
+from orchestrator.record.find_runs import find_runs
 from orchestrator.record.folder import EXPORT_RECORD, REPORT, RunFolder, opened_runs
 from orchestrator.record.logs import EVENTS
 from orchestrator.record.report import missing_metrics, write_report
-from orchestrator.record.run_summary import find_runs
 from strategies import UserError
 
 
 def report(config: Config, display: Display) -> Path:
     if config.run.dir and not RunFolder.is_run(config.run.dir):
         parent = as_path(config.run.dir)
-        if runs := sorted(find_runs(parent), key=_with_numbers_in_order):
+        if runs := find_runs(parent):
             return _compare(parent, runs, display)
     publish_as_reader(config, display)
     with RunFolder.existing(config.run.dir) as folder:
@@ -62,8 +61,3 @@ def _compare(folder: Path, runs: list[Path], display: Display) -> Path:
         ) from None
     display.say(short(page), "Wrote")
     return page
-
-
-def _with_numbers_in_order(run: Path) -> list[str]:
-    """Returns a sort key under which run 2 comes before run 10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(run))]

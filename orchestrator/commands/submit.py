@@ -147,6 +147,7 @@ class _Package:
         # values with a secret or a `${...}` go into a preset, which is uploaded with the package.
         private = interpolated_keys(overrides, config_dir, config_name) - paths.keys()
         private |= {key for key, value in values.items() if _needs_preset(value)}
+        private |= {"log.webhook"} if config.log.webhook else set()
         replaced = tuple(f"{key}." for key in ("submit", "run.dir", *private, *paths))
         in_file, words = split_arguments(overrides, preset_folders(config_dir))
         arguments = [word for word in words if not f"{key_of(word)}.".startswith(replaced)]

@@ -18,6 +18,7 @@ from orchestrator.commands.setup.drafts import publish_as_driver
 from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
 from orchestrator.common.format import format_parameters, pluralize
 from orchestrator.common.scratch import remove_abandoned
+from orchestrator.common.secrets import HIDDEN
 from orchestrator.common.signals import exiting_cleanly
 from orchestrator.common.storage import as_path
 from orchestrator.config import resume
@@ -28,7 +29,7 @@ from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.loop import TrainController, initial_state
 from orchestrator.controller.ray_cluster import RayCluster
-from orchestrator.controller.stop import StopSignal
+from orchestrator.controller.stop import StoppedAtStart, StopSignal
 from orchestrator.controller.telemetry import Telemetry
 from orchestrator.data.files import corpus
 from orchestrator.data.sequences import PackedDataset
@@ -44,6 +45,7 @@ from orchestrator.record.report import missing_metrics
 from orchestrator.record.result import Result, RunFailed
 from orchestrator.record.samples import show_samples
 from orchestrator.record.trackers import check_installed
+from orchestrator.record.webhook import Webhook
 from orchestrator.state.checkpoint_dir import step_of
 from orchestrator.state.manifest import CorruptCheckpoint, refusing_damage
 from strategies import UserError
@@ -55,11 +57,19 @@ if TYPE_CHECKING:
 def run(config: Config) -> Result:
     # This also validates a Config that was built in Python. `submit.env` may hold secrets.
     config = with_overrides(config, {"submit.env": None})
+    webhook = Webhook(config.log.webhook)  # Only this object keeps the URL.
+    config = with_overrides(config, {"log.webhook": config.log.webhook and HIDDEN})
     stop = StopSignal(config.train.max_minutes)
     check_installed(config)
     check_step_for_training(config)
     embedded = preflight.checked_embedded_nodes(config)
-    with exiting_cleanly(), RunFolder.open(config.run.dir) as folder:
+    with (
+        exiting_cleanly(),
+        webhook.sending(),
+        RunFolder.open(config.run.dir) as folder,
+        stop.inbox.serving(folder),
+    ):
+        webhook.follow(folder.uri)
         if folder.saved_config:
             config = resume.resumed_config(folder.saved_config, config)
             check_copy_saves_elsewhere(folder.saved_config, config, folder.uri, folder.run_id)
@@ -74,10 +84,16 @@ def run(config: Config) -> Result:
         with folder.holding(config.checkpoint.dir), refusing_damage():
             config = inputs.with_path_overrides(config, folder)
             corpus.validate_files(config.data, version_of(folder.metadata))
-            return _run_in(folder, config, embedded, stop)
+            try:
+                return _run_in(folder, config, embedded, stop, webhook)
+            except StoppedAtStart:
+                Display().say("before the first step", "Stopped")
+                return Result(folder.uri, 0, None, "stopped")
 
 
-def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopSignal) -> Result:
+def _run_in(
+    folder: RunFolder, config: Config, embedded: list[Node], stop: StopSignal, webhook: Webhook
+) -> Result:
     # These import torch, which takes seconds.
     from orchestrator.commands.setup.train_spec import build_spec
     from orchestrator.commands.setup.workload import workload
@@ -89,7 +105,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
     model = find_model(config.model, folder.saved_metadata)
     if not folder.saved_config:
         preflight.check_model(config, model, embedded)
-    spec = build_spec(config, model, folder, display)
+    spec = build_spec(config, model, folder, display, stop.raise_if_asked)
     work = workload(spec, model)
     rollback.finish_rollback(spec.checkpoint_dir, folder, display)
     if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
@@ -125,6 +141,7 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
         Telemetry,
         model.tokenizer,
     )
+    log.on_event, webhook.warn = webhook.on_event, log.warn
     repair_tokens = partial(token_caches.repair, model, folder, display)
     controller = TrainController(spec, state, log, stop, clock, repair_tokens)
     try:
@@ -143,8 +160,9 @@ def _run_in(folder: RunFolder, config: Config, embedded: list[Node], stop: StopS
     except BaseException as error:
         if log.has_plan:
             outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+            why = {"detail": str(error)} if outcome == "failed" else {}
             with suppress(OSError, RunFailed):
-                log.finish(controller.state.step, outcome, wait_out_outage=False)
+                log.finish(controller.state.step, outcome, wait_out_outage=False, **why)
         if isinstance(error, OSError | SafetensorError):
             raise RunFailed(
                 f"Cannot write the run's files: {error}. Its checkpoints are intact. "

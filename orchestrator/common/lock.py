@@ -8,6 +8,7 @@ import errno
 import fcntl
 import json
 import os
+import random
 import socket
 import threading
 import time
@@ -114,8 +115,9 @@ def is_locked(folder: Path) -> bool:
             except BlockingIOError:
                 return True
     try:
-        return time.time() - json.loads((folder / LEASE).read_bytes())["time"] < LEASE_FRESH_SECONDS
-    except FileNotFoundError:
+        lease = json.loads((folder / LEASE).read_bytes())
+        return time.time() - lease["time"] < LEASE_FRESH_SECONDS and not _has_died_here(lease)
+    except (FileNotFoundError, NotADirectoryError):
         return False
     except (ValueError, LookupError, TypeError):  # Its holder is rewriting it.
         return True
@@ -124,12 +126,22 @@ def is_locked(folder: Path) -> bool:
 class _Flock:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file: IO[str] = path.open("a")
+        self._file: IO[str] = path.open("a+")
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            while not self._try_to_lock():
+                time.sleep(random.uniform(0, 0.01))
         except OSError:
             self._file.close()
             raise
+
+    def _try_to_lock(self) -> bool:
+        """Returns False if only `is_locked` is in the way, and raises if the lock has a holder."""
+        with suppress(BlockingIOError):
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return False
 
     def is_held(self) -> bool:
         with suppress(OSError):
@@ -145,8 +157,6 @@ class _Flock:
 class _Lease:
     def __init__(self, path: Path) -> None:
         self._path, self._id = path, uuid.uuid4().hex
-        # Containers may share a host name. A pid has one meaning only inside its namespace.
-        self._place = f"{socket.gethostname()} {Path('/proc/self/ns/pid').stat().st_ino}"
         self._taken_by: dict[str, Any] | None = None
         self._released, self._writing = threading.Event(), threading.Lock()
         self._wait_until_expired()
@@ -167,7 +177,7 @@ class _Lease:
 
     def _wait_until_expired(self) -> None:
         seen = self._read()
-        if seen is None or (seen.get("place") == self._place and not _is_alive(seen.get("pid"))):
+        if seen is None or _has_died_here(seen):
             return
         for _ in range(LEASE_TIMEOUT_RENEWALS):
             time.sleep(LEASE_RENEWAL_SECONDS)
@@ -185,7 +195,7 @@ class _Lease:
                     self._renew()
 
     def _renew(self) -> None:
-        fields = {"driver": self._id, "place": self._place, "pid": os.getpid(), "time": time.time()}
+        fields = {"driver": self._id, "place": _place(), "pid": os.getpid(), "time": time.time()}
         self._path.write_text(json.dumps(fields))
 
     def _read(self) -> dict[str, Any] | None:
@@ -198,8 +208,14 @@ class _Lease:
             return {}
 
 
-def _is_alive(pid: object) -> bool:
-    return not isinstance(pid, int) or psutil.pid_exists(pid)
+def _place() -> str:
+    """Containers may share a host name. A pid has one meaning only inside its namespace."""
+    return f"{socket.gethostname()} {Path('/proc/self/ns/pid').stat().st_ino}"
+
+
+def _has_died_here(lease: dict[str, Any]) -> bool:
+    pid = lease.get("pid")
+    return lease.get("place") == _place() and isinstance(pid, int) and not psutil.pid_exists(pid)
 
 
 def _locked_by(lease: dict[str, Any]) -> Locked:

@@ -21,6 +21,8 @@ QUERY = re.compile(
     re.IGNORECASE,
 )
 """This matches the start of a URL, and its query without the punctuation that follows it."""
+WEBHOOK = re.compile(r"(log\.web_?hook\w*=)[^\s]*[^\s'\".,:;)]")
+"""All of a webhook's URL is a secret, so it is recognised by its key."""
 PUBLIC_NAMES = (
     "accessType alt branch config confirm dataset date dl download end export file fileName format "
     "from gid id inline lang language length limit name offset output page path raw ref rev "
@@ -32,6 +34,8 @@ PUBLIC_PARAMETER = re.compile(rf"({'|'.join(PUBLIC_NAMES.split())})=[\w.%/:+-]*"
 
 def hide_secrets(text: str) -> str:
     """Returns the text with each of its URLs in the form https://***@host/a.txt?token=***."""
+    if "log.web" in text:
+        text = WEBHOOK.sub(rf"\1{HIDDEN}", text)
     if "@" in text:
         text = CREDENTIALS.sub(lambda match: "".join(match.groups("")) + HIDDEN, text)
     if "?" in text or "#" in text:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
+from urllib.parse import urlsplit
 
+from orchestrator.common.secrets import HIDDEN
 from orchestrator.config.schema import MAX_PROMPTS, Config, DataConfig, ModelConfig, OptimConfig
 
 MAX_SIZES = {
@@ -33,6 +35,11 @@ def conflicts(config: Config) -> Iterator[str]:
         yield (
             "cluster.address must be HOST:PORT, without a password or a token. For a cluster with "
             "a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+        )
+    if config.log.webhook not in (None, HIDDEN) and not _is_web_url(config.log.webhook or ""):
+        yield (
+            "log.webhook must be a URL such as https://HOST/PATH, in ASCII and without spaces. "
+            "Its value is a secret, so it is not shown here."
         )
     paths = len(data.path) if isinstance(data.path, tuple) else 1
     if data.weights and len(data.weights) != paths:
@@ -137,3 +144,13 @@ def _architecture_conflicts(key: str, fields: Mapping[str, Any]) -> Iterator[str
     experts = sizes.get("num_local_experts") or sizes.get("num_experts")
     if experts and not 1 <= (used := sizes.get("num_experts_per_tok", 1)) <= experts:
         yield f"{key}.num_experts_per_tok must be from 1 to {experts}, not {used}."
+
+
+def _is_web_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        has_address = bool((parts.hostname or "").encode("idna")) and parts.port != 0
+    except ValueError:
+        return False
+    is_plain = text.isascii() and text.isprintable() and " " not in text
+    return is_plain and has_address and parts.scheme in ("http", "https")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from orchestrator.common.secrets import hide_secrets, without_secrets
+from orchestrator.common.secrets import HIDDEN, hide_secrets, without_secrets
 from orchestrator.common.storage import without_job_prefix
 from orchestrator.config.schema import Config
 from orchestrator.config.values import KEYS, build, map_texts, show, to_values, with_overrides
@@ -84,7 +84,8 @@ def unsaved_overrides(config: Config) -> list[str]:
     """Returns the overrides that a resume must give again, with *** in place of each secret."""
     values = {key: to_values(config)[key] for key in ("data.path", "data.eval_path")}
     hidden = map_texts(hide_secrets, values)
-    return [f"{k}={show(v)}" for k, v in hidden.items() if v != map_texts(str, values[k])]
+    paths = [f"{k}={show(v)}" for k, v in hidden.items() if v != map_texts(str, values[k])]
+    return [*paths, f"log.webhook={HIDDEN}"] if config.log.webhook else paths
 
 
 def _portable(value: Any) -> Any:

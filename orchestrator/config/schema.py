@@ -346,6 +346,9 @@ class LogConfig:
     samples.jsonl before the first step and at each evaluation. null writes none."""
     sample_tokens: Count = 64
     """The maximum tokens in each answer of log.samples."""
+    webhook: str | None = None
+    """A URL that gets the finish, corruption and waiting events as JSON, or null for none. It is a
+    secret that the run does not save, so give it again when you resume."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import yaml
 
-from orchestrator.common.secrets import hide_secrets
+from orchestrator.common.secrets import HIDDEN, hide_secrets
 from orchestrator.config.conflicts import conflicts
 from orchestrator.config.hints import KEYS as KEYS
 from orchestrator.config.hints import SECTIONS as SECTIONS
@@ -49,6 +49,7 @@ def to_tree(config: Config) -> dict[str, Values]:
     # These are text for the model, and a resume needs them exactly.
     tree["log"]["samples"] = map_texts(str, config.log.samples)
     tree["model"]["new_tokens"] = map_texts(str, config.model.new_tokens)
+    tree["log"]["webhook"] = config.log.webhook and HIDDEN
     return tree
 
 
@@ -99,6 +100,7 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
     except OverflowError as error:
         raise UserError(f"{name} must be at most {error}, not {brief(value)}.") from None
     except ValueError:
+        value = HIDDEN if value and name == "log.webhook" else value
         quoted = isinstance(value, str) and re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value)
         given = f'the text "{brief(value)}"' if quoted else brief(value)
         raise UserError(f"{name} must be {_describe(kind)}, not {given}.") from None

@@ -17,7 +17,11 @@ class StartGeneration(NamedTuple):
 
 
 class AskWorkers(NamedTuple):
-    request: Literal["stop", "pause"]
+    request: Literal["stop", "pause", "save"]
+
+
+class AnswerSave(NamedTuple):
+    answer: int | str  # This is the step that is saved, or the reason why the save has failed.
 
 
 class WaitForGpus(NamedTuple):
@@ -53,14 +57,5 @@ class LogRestore(NamedTuple):
 _Report = reports.CheckpointWritten | reports.CheckpointFailed | reports.SnapshotReplicated
 _Policy = DropNodes | QuarantineGpu | FallBack
 _Guard = guards.Spike | guards.Miscomputed | guards.StateSpoiled | RollBack
-Action = (
-    StartGeneration
-    | AskWorkers
-    | WaitForGpus
-    | Notify
-    | Log
-    | LogRestore
-    | _Report
-    | _Policy
-    | _Guard
-)
+_Output = Notify | Log | LogRestore | AnswerSave
+Action = StartGeneration | AskWorkers | WaitForGpus | _Output | _Report | _Policy | _Guard

@@ -11,7 +11,7 @@ import signal
 from dataclasses import replace
 from typing import assert_never
 
-from orchestrator.controller import actions, best, corruption, events
+from orchestrator.controller import actions, best, corruption, events, watchers
 from orchestrator.controller import failure_policy as policy
 from orchestrator.controller.actions import Action, Log, Notify
 from orchestrator.controller.replan import with_changes_noted
@@ -32,7 +32,8 @@ def decide(
 ) -> tuple[ControllerState, list[Action]]:
     """Returns the next state and the actions to carry out. It does no I/O and changes no input."""
     new_state, todo = state.copy(), list[Action]()
-    _handle(Transition(new_state, now, todo.append), event)
+    _handle(run := Transition(new_state, now, todo.append), event)
+    watchers.after_event(run, event, state)
     return new_state, todo
 
 
@@ -114,6 +115,8 @@ def _handle(run: Transition, event: events.Event) -> None:
                 run.do(actions.AskWorkers("pause"))
         case events.StopRequested():
             _stop(run, event)
+        case events.SaveRequested():
+            pass  # `watchers` handles it.
         case events.TrainingEnded():
             run.end_training()
         case events.GenerationStopped(failure):
@@ -152,7 +155,7 @@ def _wait_for_gpus(run: Transition, event: events.NoPlanFits) -> None:
         return
     if event.problem != state.waiting_message:
         state.waiting_message = event.problem
-        run.do(Notify(event.problem, "Waiting"))
+        run.do(Notify(event.problem, "Waiting", "waiting"))
     run.do(actions.WaitForGpus(event.gpus_needed, run.now - state.waiting_since))
 
 
@@ -225,7 +228,7 @@ def _save_failed(run: Transition, report: reports.CheckpointFailed) -> None:
 
 def _stop(run: Transition, event: events.StopRequested) -> None:
     state, grace = run.state, event.seconds_until_kill
-    if not (event.signal or state.generation or state.waiting_message):
+    if not (event.is_from_user or state.generation or state.waiting_message):
         return  # A run that reaches train.max_minutes during startup still trains one step.
     state.stop_requested = True
     if state.phase == "planning":
@@ -233,7 +236,7 @@ def _stop(run: Transition, event: events.StopRequested) -> None:
     if not state.is_generation_running:
         return
     is_urgent = grace is not None and state.step_seconds > STEP_SHARE_OF_GRACE * grace
-    if event.signal and state.phase == "starting":  # There is nothing new to save.
+    if event.is_from_user and state.phase == "starting":  # There is nothing new to save.
         run.end_training()
     elif is_urgent and run.plan.snapshots_fit and not state.request:
         run.do(Notify("Saving the last finished step, and stopping."))

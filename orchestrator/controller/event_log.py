@@ -1,5 +1,6 @@
 """This module writes what happens in a run to the run folder and to the terminal."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -50,6 +51,7 @@ class EventLog:
         self._telemetry: Telemetry | None = None
         self._plan: Plan | None = None
         self._workers: list[dict[str, Any]] = []
+        self.on_event: Callable[[dict[str, Any]], None] = lambda _: None  # For `log.webhook`.
 
     @property
     def has_plan(self) -> bool:
@@ -138,7 +140,7 @@ class EventLog:
         self, step: int, status: str, *, wait_out_outage: bool = True, **fields: Any
     ) -> None:
         """Writes the last event and the report, and waits for the uploads."""
-        self.folder.event(step, "finish", status=status, **fields)
+        self._event("finish", step=step, status=status, **fields)
         if self._telemetry:
             self._telemetry.close()
         else:
@@ -195,7 +197,9 @@ class EventLog:
             self._telemetry.stepped(metrics, mfu)
 
     def _event(self, kind: str, **fields: Any) -> None:
+        step = fields.pop("step", self._current_step())
+        if "detail" in fields:
+            fields["detail"] = hide_secrets(fields["detail"])
         if self.folder.saved_config:  # Until the first plan, the folder is not a run.
-            if "detail" in fields:
-                fields["detail"] = hide_secrets(fields["detail"])
-            self.folder.event(fields.pop("step", self._current_step()), kind, **fields)
+            self.folder.event(step, kind, **fields)
+        self.on_event({"time": time.time(), "step": step, "kind": kind, **fields})

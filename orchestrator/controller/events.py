@@ -43,8 +43,18 @@ class GenerationStarted(NamedTuple):
 
 
 class StopRequested(NamedTuple):
-    signal: int | None  # This is None if the run has reached `train.max_minutes`.
+    signal: int | None
     seconds_until_kill: float | None = None
+    is_asked: bool = False  # This is true if the `stop` command has asked for it.
+
+    @property
+    def is_from_user(self) -> bool:
+        """Returns False if the run has only reached `train.max_minutes`."""
+        return bool(self.signal or self.is_asked)
+
+
+class SaveRequested:
+    """The `save` command has asked for a checkpoint."""
 
 
 class TrainingEnded:
@@ -92,4 +102,6 @@ GenerationEvent = GenerationStarted | Report | StopRequested | TrainingEnded | G
 StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
 TokenEvent = TokensDamaged | TokensRepaired
 GuardEvent = CorruptionFound | RolledBack
-Event = ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GuardEvent | GiveUp
+Event = (
+    ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GuardEvent | SaveRequested | GiveUp
+)

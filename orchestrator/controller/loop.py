@@ -5,7 +5,15 @@ from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, assert_never
 
-from orchestrator.controller import actions, best, events, failure_policy, replan, rollback
+from orchestrator.controller import (
+    actions,
+    best,
+    events,
+    failure_policy,
+    replan,
+    rollback,
+    watchers,
+)
 from orchestrator.controller.check_history import RankGpu
 from orchestrator.controller.checkpoints import CheckpointManager
 from orchestrator.controller.clock import Clock
@@ -98,6 +106,7 @@ class TrainController:
             self._manifest = None
         for action in todo:
             self._carry_out(action)
+        self._stop.inbox.waiting = watchers.waiting_for(self.state)
 
     def _raise_if_failed(self) -> None:
         if error := self.state.error:
@@ -114,6 +123,8 @@ class TrainController:
         }
         try:
             while self.state.phase != "finished":
+                if self._stop.inbox.take_saves():
+                    self.handle(events.SaveRequested())
                 work_of_phase[self.state.phase]()
         except Exception as error:
             if not self.state.error:
@@ -211,8 +222,9 @@ class TrainController:
             self._collect_snapshot(unreadable=self._manifest)
 
     def _check_stop(self) -> None:
-        if self._stop.requested:
-            self.handle(events.StopRequested(self._stop.signal, self._stop.seconds_until_kill))
+        if (stop := self._stop).requested:
+            is_asked = stop.inbox.is_stop_asked
+            self.handle(events.StopRequested(stop.signal, stop.seconds_until_kill, is_asked))
 
     def _poll_startup(self) -> None:
         for event in self._scaling.poll_startup(self.state):
@@ -224,6 +236,9 @@ class TrainController:
                 self._start_generation(action)
             case actions.AskWorkers(request):
                 self._cluster.group.request(request)
+            case actions.AnswerSave(answer):  # On S3, the answer waits for the commit.
+                self._event_log.uploads.add(self._event_log.folder.upload)
+                self._event_log.uploads.add(self._stop.inbox.end_saves(answer))
             case actions.WaitForGpus(gpus, seconds_waited):
                 self._scaling.wait_for_gpus(self.state, gpus, seconds_waited)
             case reports.SnapshotReplicated():  # The last generation's snapshot is obsolete.

@@ -85,6 +85,9 @@ class ControllerState:
     history: EvalHistory = field(default_factory=EvalHistory)  # It is that of `saved_step`.
     saved_at: float = 0.0
     saves_failing_since: float | None = None
+    save_wanted: int | None = None  # The `save` command waits for this step or a later one.
+    is_save_asked: bool = False  # This is true once the workers have been asked for that save.
+    is_unprotected: bool = False  # This is true while snapshots cannot be stored.
     checks: CheckHistory = field(default_factory=CheckHistory)
     damaged_steps: frozenset[int] = frozenset()
     token_damage: str | None = None  # This describes damage that is repaired before the next plan.

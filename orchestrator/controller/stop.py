@@ -1,4 +1,4 @@
-"""This module detects the requests to save and stop: signals and `train.max_minutes`."""
+"""This module detects the requests to save and stop: signals, `stop` and `train.max_minutes`."""
 
 import signal
 import threading
@@ -7,17 +7,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestrator.config.ray_job import seconds_to_stop
+from orchestrator.controller.inbox import Inbox
+
+
+class StoppedAtStart(BaseException):
+    """`stop` has ended a new run while it was still tokenising its data. This is not an error."""
 
 
 class StopSignal:
     def __init__(self, max_minutes: float | None) -> None:
         self.signal: int | None = None
+        self.inbox = Inbox()
         self.started_at = time.time()
         self._deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
 
     @property
     def requested(self) -> bool:
-        return self.signal is not None or time.monotonic() >= self._deadline
+        is_time_up = time.monotonic() >= self._deadline
+        return self.signal is not None or self.inbox.is_stop_asked or is_time_up
+
+    def raise_if_asked(self) -> None:
+        """Long work before a new run's first plan calls this, so that `stop` need not wait."""
+        if self.inbox.is_stop_asked:
+            raise StoppedAtStart
 
     @property
     def seconds_until_kill(self) -> float | None:

@@ -16,6 +16,7 @@ from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.protocol import reports
 from orchestrator.protocol.errors import TrainingError
 from orchestrator.protocol.spec import LastSave
+from orchestrator.state.snapshot_index import SnapshotVersion
 
 MAX_BAD_STEPS, MAX_BAD_STEPS_AT_END = 5, 2
 """These limit the non-finite gradients in a row: during a run, and at its last step."""
@@ -60,7 +61,9 @@ class TrainLoop:
         if trainer.state.step == 0 and trainer.spec.evaluates_at(0):
             self._evaluate_at_start()
         self._saved_step, seconds_ago = self.last_save or (trainer.state.step, 0.0)
-        self._saved_at, self._reported_replication = time.monotonic() - seconds_ago, False
+        self._saved_at, self._is_save_asked = time.monotonic() - seconds_ago, False
+        self._reported_replication = False
+        self._last_before_stop: SnapshotVersion | None = None
         may_fail = bool(self.snapshotter)
         with AsyncCheckpointer(trainer, self.report, may_fail=may_fail) as checkpointer:
             checkpoints = trainer.spec.config.checkpoint
@@ -140,8 +143,11 @@ class TrainLoop:
 
     def _local_flags(self, checkpointer: AsyncCheckpointer) -> ControlFlags:
         minutes, snapshotter = self.trainer.spec.config.checkpoint.every_minutes, self.snapshotter
-        return self.poll_flags()._replace(
-            save=bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes),
+        asked = self.poll_flags()
+        self._is_save_asked |= asked.save  # A save that has to be postponed stays due.
+        is_time = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+        return asked._replace(
+            save=self._is_save_asked or is_time,
             still_writing=checkpointer.is_writing(),
             still_copying=bool(snapshotter and snapshotter.is_busy()),
             no_snapshot_yet=not (snapshotter and snapshotter.is_due()),
@@ -180,6 +186,7 @@ class TrainLoop:
             in_background = self.saves_in_background and not is_leaving
             checkpointer.begin(staging_dir, in_background=in_background)
             self._saved_step, self._saved_at = state.step, time.monotonic()
+            self._is_save_asked = False
         elif is_leaving and not (is_busy and flags.pause):
             checkpointer.finish()
         if is_leaving and self.snapshotter and not checkpointer.is_pending:
@@ -191,8 +198,9 @@ class TrainLoop:
         if flags.snapshot_refused:
             if reason := self.snapshotter.abandon():
                 self._report_on_rank_0(reports.SnapshotsStopped(reason))
+                self._reported_replication, self._last_before_stop = False, self.snapshotter.last
             return
-        if self.snapshotter.last and not self._reported_replication:
+        if self.snapshotter.last != self._last_before_stop and not self._reported_replication:
             self._reported_replication = True
             self._report_on_rank_0(reports.SnapshotReplicated())
         is_due = not flags.no_snapshot_yet and not self.snapshotter.is_held

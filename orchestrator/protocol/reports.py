@@ -50,7 +50,7 @@ class CheckpointFailed:
 
 @dataclass(frozen=True)
 class SnapshotReplicated:
-    """The first snapshot under the current plan is stored and replicated."""
+    """A snapshot is stored and replicated: the first of a plan, or the first since they stopped."""
 
 
 @dataclass(frozen=True)

@@ -197,6 +197,12 @@ def short(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def name_of_run(run_dir: Path) -> str:
+    """Returns the folder's name. A run of a sweep has only a number, so it gets the sweep's too."""
+    path = run_dir.absolute()
+    return f"{path.parent.name}/{path.name}" if path.name.isdigit() else path.name
+
+
 def short_names(paths: Collection[str]) -> dict[str, str]:
     """Maps each path or URL to the part after the folder that they all share, without secrets."""
     shown = {path: hide_secrets(path) for path in paths}

@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.common.secrets import hide_secrets
 from orchestrator.config.values import KEYS, map_texts
 from orchestrator.record.charts import Chart, Series
-from orchestrator.record.display import short_names
+from orchestrator.record.display import name_of_run, short_names
 from orchestrator.record.folder import REPORT, RunFolder
 from orchestrator.record.held_out import HeldOut
 from orchestrator.record.logs import METRICS, Line
@@ -43,10 +43,10 @@ def write_report(
     series["eval_loss"] = Series.of_losses(held_out.losses)
     names = short_names(list(held_out.by_source)[:MAX_SOURCES])
     charted = list(names)[:MAX_CHARTED_SOURCES]
-    values, uri = shown_values(config), folder.uri.absolute()
+    values = shown_values(config)
     page = render(
         "report.html.jinja",
-        name=f"{uri.parent.name}/{uri.name}" if uri.name.isdigit() else uri.name,  # As in a sweep.
+        name=name_of_run(folder.uri),
         config=config,
         values=values,
         changed={k: v for k, v in values.items() if v != map_texts(str, KEYS[k].default)},

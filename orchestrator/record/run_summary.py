@@ -1,17 +1,13 @@
-"""This module finds the runs in a folder, and reduces each to what a comparison shows of it."""
+"""This module reduces a run to what a comparison shows of it."""
 
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from orchestrator.common.lock import is_locked
 from orchestrator.common.secrets import hide_secrets
-from orchestrator.common.storage import check_bucket, is_url, storage_errors
-from orchestrator.config.saved import RUN_MARKER, SAVED_CONFIG
+from orchestrator.config.saved import RUN_MARKER
 from orchestrator.config.values import Values
 from orchestrator.record.charts import Series
 from orchestrator.record.folder import REPORT, RunFolder
@@ -21,10 +17,7 @@ from orchestrator.record.pages import format_number, shown_values
 from orchestrator.record.timeline import Timeline
 from strategies import UserError
 
-MAX_RUNS, MAX_DEPTH = 1000, 2
 POINTS_PER_RUN = 80
-RUN_FILES = {RUN_MARKER, SAVED_CONFIG, EVENTS}
-"""A folder with two of these is a run, so one that has lost a file is listed as damaged."""
 HEADINGS = ("steps", "loss", "last held-out", "best held-out", "at step", "tokens/s")
 
 
@@ -41,35 +34,6 @@ class RunSummary:
     curve: Series | None = None
     """This is the held-out loss if the run `is_evaluated`, and otherwise the training loss."""
     has_report: bool = False
-
-
-def find_runs(folder: Path) -> list[Path]:
-    """Returns the runs in the folder's subfolders and in theirs, which is where a sweep is."""
-    found = []
-    with storage_errors(folder):
-        check_bucket(str(folder))
-        for run in _runs_below(folder):
-            found.append(run)
-            if len(found) > MAX_RUNS:
-                raise UserError(
-                    f"{folder} has over {MAX_RUNS:,} runs, which is too many to compare. Set "
-                    "run.dir to a folder with fewer."
-                )
-    return found
-
-
-def _runs_below(folder: Any) -> Iterator[Path]:
-    is_remote = is_url(str(folder))
-    root = folder.path if is_remote else folder
-    for path, folders, files in (
-        folder.fs.walk(root) if is_remote else os.walk(root, followlinks=True)
-    ):
-        parts = Path(path).relative_to(root).parts
-        is_run = bool(parts) and len(RUN_FILES.intersection(files)) > 1
-        is_last = is_run or len(parts) == MAX_DEPTH
-        folders[:] = [] if is_last else [name for name in folders if not name.startswith(".")]
-        if is_run:
-            yield folder.joinpath(*parts)
 
 
 def summarise(uri: Path) -> RunSummary:

@@ -11,7 +11,7 @@ from orchestrator import Result, UserError, load_config, report
 from orchestrator.cli.main import main
 from orchestrator.common.lock import FolderLock
 from orchestrator.common.storage import as_path
-from orchestrator.record import run_summary
+from orchestrator.record import find_runs
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.held_out import HeldOut
 from orchestrator.record.metrics_table import read_metrics
@@ -257,7 +257,7 @@ def test_a_folder_without_runs_or_with_too_many_is_refused(runs, monkeypatch, ca
     for folder in ("notes", "absent", "2/run.json"):
         assert main(["report", f"run.dir={runs / folder}"]) == 2
         assert "is not a run" in capsys.readouterr().err
-    monkeypatch.setattr(run_summary, "MAX_RUNS", 4)
+    monkeypatch.setattr(find_runs, "MAX_RUNS", 4)
     with pytest.raises(UserError, match="has over 4 runs"):
         report_of(runs)
     assert not list(runs.glob("*.html"))

@@ -64,6 +64,13 @@ def test_a_job_gets_this_machines_values_and_its_command_has_no_secret(sent, mon
     assert found.stdout.split() == [URL, f"{URL}2", "1e3${x}", "64", "2", "64", "7"], found.stderr
 
 
+def test_a_job_gets_the_webhook_and_its_command_does_not_show_it(sent, capsys):
+    assert main(["submit", "log.webhook=http://127.0.0.1:9/HUSH", "submit.wait=false"]) == 0
+    ((command, environment),) = sent
+    assert "HUSH" not in f"{command} {environment} {capsys.readouterr()}"
+    assert "/HUSH" in Path("job/orchestrator/conf/submitted/values.yaml").read_text()
+
+
 def test_a_job_gets_the_keys_and_the_inputs_of_a_config_file(sent, monkeypatch):
     monkeypatch.setenv("FIELD", "body")
     Path("a.jsonl").write_text('{"body": "Some text."}')

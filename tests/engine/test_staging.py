@@ -195,6 +195,7 @@ def test_a_refused_snapshot_is_reported_once_and_tried_again(tmp_path, llama):
     settings = {"train.steps": 10, "train.global_batch": 2}
     run = Run.create(tmp_path, llama, random_rows([4, 5]), settings)
     first, second = on_ranks(layout(dp=2), _train_with_a_full_sink, run.spec, cpu=True)
-    assert first[0] == [SnapshotReplicated(), SnapshotsStopped("the store is füll.")]
+    stopped = SnapshotsStopped("the store is füll.")
+    assert first[0] == [SnapshotReplicated(), stopped, SnapshotReplicated()]
     # Every rank keeps the last complete snapshot, of step 1, until that of step 8 is complete.
     assert first[1] == second[1] == {1: 0, 2: 1, 4: 1, 6: 1, 8: 1, 9: 8}

@@ -190,10 +190,14 @@ class FakeCluster:
     def train(self, request):
         self._spec, self._attempt, self._origin = request.spec, request.attempt, request.origin
         self.last_saves.append(request.last_save)
+        self._is_save_asked = False
         self.is_running, self._is_restored, self._request, self._failure = True, False, None, None
 
     def request(self, request):
-        self._request = request
+        if request == "save":
+            self._is_save_asked = True
+        else:
+            self._request = request
 
     def poll(self):
         self._clock.sleep(STEP_SECONDS)
@@ -228,7 +232,8 @@ class FakeCluster:
         if step == self._first_step:
             self.reports.append(SnapshotReplicated())
         every, is_last = self._spec.config.checkpoint.every_steps, step == self._spec.steps
-        if is_last or self._request == "stop" or (every and step % every == 0):
+        is_asked, self._is_save_asked = self._is_save_asked or self._request == "stop", False
+        if is_last or is_asked or (every and step % every == 0):
             staging_dir = self._spec.checkpoint_dir.staging_dir(step, self._attempt)
             try:
                 self._write(staging_dir)

@@ -42,9 +42,12 @@ def tokenise(
     display: Display,
     *,
     verify_all: bool = False,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> TokenCaches:
     """Finds or builds the token caches. Raises if the data of the run in `folder` has changed."""
     data, finder = config.data, CacheFinder(config, display, verify_all)
+    if folder and not folder.saved_config:  # A resumed run may have workers to stop as well.
+        finder = replace(finder, check_stop=check_stop)
     cache_spec = _cache_spec(config, model)
     if folder:
         cache_spec = _with_version_of(folder, cache_spec)

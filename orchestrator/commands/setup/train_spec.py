@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,11 @@ LORA_LR, FINE_TUNING_LR = 2e-4, 2e-5
 
 
 def build_spec(
-    config: Config, model: Model, folder: RunFolder, display: Display | None = None
+    config: Config,
+    model: Model,
+    folder: RunFolder,
+    display: Display | None = None,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> TrainSpec:
     """Prepares a run's inputs, and raises a `UserError` for mistakes before any worker starts."""
     config = with_overrides(config, {"run.dir": str(folder.uri)} | resolved_values(config, model))
@@ -62,7 +67,7 @@ def build_spec(
     weights = pin_base_model(weights, model, folder.metadata, has_checkpoint=has_checkpoint)
     weights = with_loaded_adapter(weights, config, model, folder)
     checkpoint_dir = replace(checkpoint_dir, base_seed=weights.seed)
-    tokens = tokenise(config, model, folder, display or Display(quiet=True))
+    tokens = tokenise(config, model, folder, display or Display(quiet=True), check_stop=check_stop)
     folder.metadata |= model.metadata
     folder.metadata.setdefault("pretrained", model.pretrained)
     if read_metadata(tokens.train)["counts"]["conversations"]:
