@@ -18,8 +18,9 @@ from orchestrator.cluster import health
 from orchestrator.cluster.nodes import discovery
 from orchestrator.cluster.snapshots import recovery
 from orchestrator.cluster.snapshots.store import SnapshotStoreActor
+from orchestrator.protocol.liveness import Heartbeat
 from orchestrator.protocol.reports import Report, StateRestored, StepFinished
-from orchestrator.protocol.worker import Heartbeat, RankAssignment, TrainRequest, WorkerResult
+from orchestrator.protocol.worker import RankAssignment, TrainRequest, WorkerResult
 from orchestrator.state.manifest import TrainState
 from orchestrator.state.snapshot_index import (
     ShardMetadata,

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -129,6 +130,22 @@ def reduce_scatter(tensor: Tensor, group: "Group") -> Tensor:
 
 def all_to_all(tensor: Tensor, group: "Group", send: list[int], receive: list[int]) -> Tensor:
     return _wait(_functional.all_to_all_single(tensor, receive, send, group.axis))
+
+
+def collectives_begun(default_name: str) -> dict[str, int]:
+    """Counts the operations that this rank has begun in each group that has other members.
+
+    Any thread may call it, and it does not touch the GPU. A group has the same name on all ranks.
+    gloo counts sends and receives too, and NCCL does not.
+    """
+    counts, default = {}, dist.group.WORLD
+    group: Any
+    for group, name in distributed_c10d._world.pg_names.copy().items():
+        with suppress(RuntimeError):  # Another thread may be destroying the group.
+            if group.size() > 1:
+                key = default_name if group is default else name
+                counts[key] = group._get_sequence_number_for_group()
+    return counts
 
 
 def abort_nccl() -> None:

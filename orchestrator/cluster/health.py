@@ -1,18 +1,23 @@
 """This module finds the workers, snapshot stores and nodes that are dead, frozen or stuck."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from orchestrator.cluster import frozen_stacks, hangs
+from orchestrator.cluster.actors import results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.nodes.discovery import alive_nodes
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
+from orchestrator.protocol.liveness import Heartbeat, Inspection
 from orchestrator.protocol.reports import Report, StepFinished
-from orchestrator.protocol.worker import Cause, Failure, Heartbeat
+from orchestrator.protocol.worker import Cause, Failure
 
-HANG_AFTER_STEPS = 10
-"""A step counts as hung once it exceeds both the timeout and this many times the longest step."""
 POLL_SECONDS = 0.05
+FROZEN_STACKS_SECONDS = 3
+"""A recovery waits at most this long for the stacks of a worker that does not answer."""
 Member = WorkerHandle | str
 """A member is a worker, or a snapshot store. A store is named by the id of its node."""
 
@@ -27,15 +32,11 @@ class HealthMonitor:
         self._heartbeats: Heartbeats[Member] = Heartbeats(timeout_s)
         self._answers: list[Heartbeat] = []
         self._no_answer = f"has not answered for {timeout_s:g} s"
-        self._stuck_for = self.longest_step = 0.0
-        self._longest_later_step = 0.0
-        """This leaves out the first step, which may compile."""
+        self._seconds_hung = self.longest_step = 0.0
 
     def observe(self, reports: Iterable[Report]) -> None:
         """Learns from rank 0's reports how many seconds a healthy step takes."""
         for seconds in (r.metrics["step_seconds"] for r in reports if isinstance(r, StepFinished)):
-            if self.longest_step:
-                self._longest_later_step = max(self._longest_later_step, seconds)
             self.longest_step = max(self.longest_step, seconds)
 
     def has_failure(self) -> bool:
@@ -45,41 +46,78 @@ class HealthMonitor:
             self._update_members()
             self._answers += [answer or Heartbeat() for answer in heartbeats.poll().values()]
         if self._answers and not heartbeats.pending:
-            # While one rank compiles, all the others wait for it, and that is not a hang.
-            stepping, since_compiling = zip(*self._answers, strict=True)
-            self._stuck_for = max(self._stuck_for, min(max(stepping), *since_compiling))
+            if not (self._seconds_hung or heartbeats.dead or heartbeats.silent):
+                self._seconds_hung = hangs.seconds_hung(self._answers, self.timeout_s)
             self._answers = []
         # Heartbeats go out in rounds, so that their answers describe all ranks at about one time.
         if heartbeats.is_due and not heartbeats.pending:
             self._update_members()
             heartbeats.beat(self._actors)
-        return bool(heartbeats.dead or heartbeats.silent or self.find_hang())
-
-    def find_hang(self) -> Failure | None:
-        """Returns a failure if a step has taken too long, although every rank answers."""
-        usual = self._longest_later_step or self.longest_step
-        if self._stuck_for <= max(self.timeout_s, HANG_AFTER_STEPS * usual):
-            return None
-        return Failure("hang", f"A step had not ended after {self._stuck_for:.0f} s.")
+        return bool(heartbeats.dead or heartbeats.silent or self._seconds_hung)
 
     def check_all(self, call_worker: Callable[[Any], Any]) -> Failure | None:
-        """Calls every member, removes the lost ones from the pool, and names what was lost."""
+        """Calls every member, removes the lost and stuck ones from the pool, and names them."""
+        is_hung = bool(self._seconds_hung or self._heartbeats.silent)
+        inspections = self._inspect() if is_hung else {}  # `call_worker` may end the ranks' waits.
+        self._call_members(call_worker)
+        dead_nodes = set(map(_node_of, self._actors)) - alive_nodes().keys()
+        silent_nodes = self._silent_nodes() - dead_nodes
+        inspections |= self._inspect_frozen(dead_nodes | silent_nodes)
+        failure = self._remove_lost(dead_nodes, silent_nodes)
+        if not failure and not self._seconds_hung:
+            return None
+        processes = [
+            hangs.RankProcess(h.node.id, self._name(n)) for n, h in enumerate(self._handles)
+        ]
+        if not failure:
+            failure = hangs.describe_hang(self._seconds_hung, inspections, processes)
+            self._pool.kill(self._handles[rank] for rank in failure.ranks)
+        if failure.cause != "hang" or not inspections:
+            return failure
+        return replace(failure, stacks=hangs.format_stacks(failure, inspections, processes))
+
+    def _inspect(self) -> dict[int, Inspection]:
+        """Asks the ranks that are not lost what they are doing."""
+        heartbeats = self._heartbeats
+        answering = {
+            handle: rank
+            for rank, handle in enumerate(self._handles)
+            if not heartbeats.is_lost(handle)
+        }
+        heartbeats.track({handle: handle.actor.inspect.remote() for handle in answering})
+        answers = self._wait_for_answers()
+        return {rank: answers[handle] for handle, rank in answering.items() if handle in answers}
+
+    def _inspect_frozen(self, lost_nodes: set[str]) -> dict[int, Inspection]:
+        calls = {
+            rank: frozen_stacks.request(handle.node.id, handle.pid)
+            for rank, handle in enumerate(self._handles)
+            if handle in self._heartbeats.silent and handle.node.id not in lost_nodes
+        }
+        answers = results_by(calls, time.monotonic() + FROZEN_STACKS_SECONDS)
+        return {rank: Inspection(stacks=text) for rank, text in answers.items()}
+
+    def _call_members(self, call_worker: Callable[[Any], Any]) -> None:
         heartbeats, self._answers = self._heartbeats, []
         self._update_members()
         for member, actor in self._actors.items():
             if not heartbeats.is_lost(member):
                 call = actor.heartbeat.remote() if isinstance(member, str) else call_worker(actor)
                 heartbeats.track({member: call})
+        self._wait_for_answers()
+
+    def _wait_for_answers(self) -> dict[Member, Any]:
+        heartbeats, answers = self._heartbeats, {}
         while True:
-            heartbeats.poll(POLL_SECONDS)
+            answers |= heartbeats.poll(POLL_SECONDS)
             # Ray takes seconds to fail a call to a dead node, and `alive_nodes` knows at once.
             alive = alive_nodes()
             heartbeats.forget([m for m in heartbeats.pending if _node_of(m) not in alive])
             if not heartbeats.pending:
-                break
-        dead_nodes = set(map(_node_of, self._actors)) - alive.keys()
-        silent_nodes = self._silent_nodes() - dead_nodes
-        lost = [*heartbeats.dead, *heartbeats.silent]
+                return answers
+
+    def _remove_lost(self, dead_nodes: set[str], silent_nodes: set[str]) -> Failure | None:
+        lost = [*self._heartbeats.dead, *self._heartbeats.silent]
         self._pool.remove_nodes(dead_nodes | silent_nodes)
         self._pool.kill(member for member in lost if isinstance(member, WorkerHandle))
         self._pool.stores.kill([member for member in lost if isinstance(member, str)])
@@ -100,18 +138,28 @@ class HealthMonitor:
     def _node_failure(self, cause: Cause, nodes: set[str], what: str) -> Failure:
         more = f", and so did {len(nodes) - 1} more" if len(nodes) > 1 else ""
         detail = f"The {self._node_name(min(nodes))} {what}{more}."
-        return Failure(cause, detail, frozenset(nodes), nodes_lost=True)
+        ranks = self._silent_ranks() if cause == "hang" else ()
+        return Failure(cause, detail, frozenset(nodes), nodes_lost=True, ranks=ranks)
 
     def _member_failure(self, lost: list[Member]) -> Failure:
         first = min(lost, key=lambda member: isinstance(member, str))  # Workers come before stores.
         if isinstance(first, WorkerHandle):
-            who = f"Rank {self._handles.index(first)} (process {first.pid} on {first.node})"
+            who = self._name(self._handles.index(first))
         else:
             who = f"The snapshot store on {self._node_name(first)}"
         nodes = frozenset(map(_node_of, lost))
         if reason := self._heartbeats.dead.get(first):
             return Failure("worker_died", f"{who} died: {reason}.", nodes)
-        return Failure("hang", f"{who} is frozen: it {self._no_answer}.", nodes)
+        detail = f"{who} is frozen: it {self._no_answer}."
+        return Failure("hang", detail, nodes, ranks=self._silent_ranks())
+
+    def _silent_ranks(self) -> tuple[int, ...]:
+        return tuple(
+            rank for rank, handle in enumerate(self._handles) if handle in self._heartbeats.silent
+        )
+
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank} (process {self._handles[rank].pid} on {self._handles[rank].node})"
 
     def _node_name(self, node_id: str) -> str:
         return str(self._nodes.get(node_id, f"node {node_id[:8]}"))

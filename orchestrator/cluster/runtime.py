@@ -5,7 +5,6 @@ import os
 import pickle
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -20,18 +19,20 @@ from orchestrator.cluster.classify import classify
 from orchestrator.cluster.nodes.gpus import local_gpus, machine_gpu_count
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.cluster.snapshots.store import RaySnapshotSink, fetch
+from orchestrator.common.progress import phase
 from orchestrator.engine.environment import cpu_threads
+from orchestrator.engine.liveness import RankObserver
 from orchestrator.engine.loop import TrainLoop
 from orchestrator.engine.profiler import StepProfiler
 from orchestrator.engine.rendezvous import ProcessGroupManager
 from orchestrator.engine.snapshotter import Snapshotter
 from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.engine.warmup import warm_up
+from orchestrator.protocol.liveness import Inspection
 from orchestrator.protocol.reports import Report
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import (
     Failure,
-    Heartbeat,
     RankAssignment,
     TrainRequest,
     WorkerResult,
@@ -40,7 +41,6 @@ from orchestrator.state.snapshot import Snapshot
 from orchestrator.state.snapshot_index import SnapshotManifest
 from strategies import UserError
 from strategies.grid import ParallelDims
-from strategies.torch_internals import seconds_since_compiling
 
 SendReport = Callable[[Report], None]
 FLUSH_SECONDS = 600
@@ -64,6 +64,7 @@ class WorkerRuntime:
     ) -> None:
         self._signals, self._folders, self._gpu = signals, folders, gpu
         self.outbox = outbox
+        self.observer = RankObserver()
         self._device = torch.device("cpu")
         self._process_groups = ProcessGroupManager()
         self.generation = -1
@@ -104,14 +105,13 @@ class WorkerRuntime:
         self, assignment: RankAssignment, request: TrainRequest, nodes: list[str], send: SendReport
     ) -> WorkerResult:
         result = self.call(assignment, self._train, request, nodes, send)
-        snapshots = None
-        if self.loop:
-            snapshots, self.loop.stepping_since = self.loop.snapshotter, None
+        snapshots = self.loop.snapshotter if self.loop else None
         if result.failure and result.failure.cause == "hardware":
             return result  # The GPU's memory can no longer be read or trusted.
         live_shards = snapshots.list_live_shards() if snapshots else None
         return WorkerResult(result.failure, live_shards=live_shards)
 
+    @phase("training")
     def _train(
         self, grid: ParallelDims, request: TrainRequest, nodes: list[str], send: SendReport
     ) -> None:
@@ -137,9 +137,8 @@ class WorkerRuntime:
         self.loop = TrainLoop(trainer, request.attempt, send, poll_flags, snapshots, *settings)
         self.loop.run()
 
-    def heartbeat(self) -> Heartbeat:
-        since = self.loop and self.loop.stepping_since
-        return Heartbeat(time.monotonic() - since if since else 0.0, seconds_since_compiling())
+    def inspect(self) -> Inspection:
+        return self.observer.inspect(self._device)
 
     def flush_shards(self, indices: Collection[int], stores: list[Any]) -> None:
         assert self.loop and self.loop.snapshotter

@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import ray
 
-from orchestrator.cluster import ray_internals
+from orchestrator.cluster import frozen_stacks, ray_internals
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.config.imports import without_unused_packages
 from orchestrator.engine import environment
+from orchestrator.protocol.liveness import Heartbeat, Inspection
 from orchestrator.protocol.reports import Report, SnapshotReplicated
 from orchestrator.protocol.worker import (
     Failure,
-    Heartbeat,
     RankAssignment,
     TrainRequest,
     WorkerResult,
@@ -52,6 +52,7 @@ class Worker:
         self._signals: dict[tuple[int, str], threading.Event] = defaultdict(threading.Event)
         # gloo and NCCL would each pick an interface that need not be on Ray's network.
         environment.use_interface_of(self._ip)
+        frozen_stacks.enable()
         self._outbox = Outbox(outbox_token, ray.get_runtime_context().get_node_id())
         stem = f"logs/{socket.gethostname()}-{os.getpid()}-{outbox_token}"
         with suppress(OSError):  # A worker can run without having its logs copied.
@@ -132,7 +133,10 @@ class Worker:
         return self._thread.submit(work, self._runtime).result()
 
     def heartbeat(self) -> Heartbeat:
-        return self._runtime.heartbeat() if self._runtime else Heartbeat()
+        return self._runtime.observer.heartbeat() if self._runtime else Heartbeat()
+
+    def inspect(self) -> Inspection:
+        return self._runtime.inspect() if self._runtime else Inspection()
 
     def signal(self, generation: int, name: str) -> None:
         """Sets a flag. "stop" and "pause" act after a step, and "cancel" prevents any update."""

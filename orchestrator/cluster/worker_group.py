@@ -137,7 +137,7 @@ class WorkerGroup:
         else:
             self._collect(max(RETURN_SECONDS, 2 * self._health.longest_step))
         self._pool.kill({*self._running, *self._unusable})
-        return lost or error or self._health.find_hang()
+        return lost or error
 
     def live_shards(self) -> list[tuple[WorkerHandle, SnapshotChunk]]:
         """Lists the state that each surviving rank still has in memory after `shutdown`."""

@@ -18,6 +18,7 @@ from math import inf
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from orchestrator.common.progress import advance
 from strategies import UserError
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 10.0
@@ -68,6 +69,7 @@ class RetryPolicy:
                 if not (self.is_remote and _is_transient(error)):
                     raise
                 on_error(error)
+                advance()  # An outage has its own time limit, so a rank in one is not stuck.
                 if time.monotonic() > deadline or sleep(backoff):
                     raise OSError(errno.EIO, f"the store cannot be used ({error})") from None
             backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)

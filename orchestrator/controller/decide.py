@@ -260,6 +260,7 @@ def _generation_stopped(run: Transition, failure: Failure | None) -> None:
             health.library_ooms += (run.plan.layout,)
         if failure.is_fatal:  # The run fails even if it was about to finish.
             run.apply(policy.on_failure(state, failure, run.now))
+        failure = replace(failure, stacks="")  # They are in logs/, and would swell the state.
     state.pending_failure, state.phase = failure, "recovering"
     is_saved = state.saved_step >= state.max_step and not state.checks.is_rolling_back
     if (state.stop_requested or state.is_complete) and is_saved:

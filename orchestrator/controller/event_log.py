@@ -11,6 +11,7 @@ from orchestrator.common.secrets import hide_secrets
 from orchestrator.common.storage import RetryPolicy
 from orchestrator.controller.actions import LogRestore
 from orchestrator.controller.best import FINGERPRINT_LENGTH
+from orchestrator.controller.hang_log import hang_fields
 from orchestrator.controller.upload_queue import UploadQueue
 from orchestrator.planner.plan import Plan
 from orchestrator.protocol import guards, reports
@@ -102,8 +103,11 @@ class EventLog:
                     self.display.step(metrics, self._total_steps)
                     self.uploads.check()
             case Failure(cause, detail):
-                is_internal = cause in ("unreadable", "bad_request")
-                self._event("failure", cause="error" if is_internal else cause, detail=detail)
+                shown_cause = "error" if cause in ("unreadable", "bad_request") else cause
+                fields = hang_fields(entry, self.folder, self._current_step())
+                self._event("failure", cause=shown_cause, detail=detail, **fields)
+                if stacks := fields.get("stacks"):
+                    detail += f" Every rank's stack is in {stacks}."
                 if is_shown:
                     self.display.say(detail, "Failure")
             case reports.KernelsDropped(reasons) if self._plan:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.common.progress import advance, phase
 from orchestrator.engine.trainer import Trainer
 from orchestrator.model.custom import import_object
 from orchestrator.protocol.errors import TrainingError
@@ -34,10 +35,14 @@ class Callback:
     def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
         """Runs after the update and any evaluation, before the step is reported and saved.
 
-        JSON values that rank 0 adds to `metrics` go to metrics.jsonl. The hang timer is paused
-        here, but runs on ranks that have started the next step. So if only one rank does long work,
-        call `trainer.barrier()` after it on all ranks.
+        JSON values that rank 0 adds to `metrics` go to metrics.jsonl. Long work here is no hang
+        while all ranks are in this method. So if only one rank does it, call `trainer.barrier()`
+        after it on all ranks, or call `report_progress` during it.
         """
+
+    def report_progress(self) -> None:
+        """Restarts the hang timeout. Call it from any method, after each piece of long work."""
+        advance()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state to save with the step: small, valid JSON, and equal on all ranks."""
@@ -105,6 +110,8 @@ def _check_methods(callback: Callback, path: str) -> None:
         )
 
 
+@phase("load")
+@phase("callback")
 def run_on_start(callbacks: Sequence[Callback], trainer: Trainer) -> None:
     for callback in callbacks:
         if saved := trainer.state.callbacks.get(callback.state_key):
@@ -112,6 +119,7 @@ def run_on_start(callbacks: Sequence[Callback], trainer: Trainer) -> None:
         callback.on_start(trainer)
 
 
+@phase("callback")
 def run_after_step(callbacks: Sequence[Callback], trainer: Trainer, metrics: Metrics) -> None:
     """Calls each callback's `after_step`, and records the callbacks' state in `trainer.state`."""
     # The weights are a step ahead of the callbacks' state, so recovery must not use them yet.

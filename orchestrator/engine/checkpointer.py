@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 from pathlib import Path
 
+from orchestrator.common.progress import Phase, phase
 from orchestrator.engine.staging import HostBuffer, Staged
 from orchestrator.engine.trainer import Trainer
 from orchestrator.protocol.errors import TrainingError
@@ -26,6 +27,8 @@ class AsyncCheckpointer:
         # An object store fails only after all its retries, and that ends the run.
         self._may_fail = may_fail and not trainer.spec.checkpoint_dir.retry.is_remote
         self._error = ""
+        is_remote = trainer.spec.checkpoint_dir.retry.is_remote
+        self._phase: Phase = "object store" if is_remote else "save"
         self.is_best_unsaved = False  # On rank 0, this stays true if the best step's save fails.
         self._executor = ThreadPoolExecutor(1)
         self._host_buffer: HostBuffer | None = None
@@ -40,7 +43,8 @@ class AsyncCheckpointer:
         self._closed.set()
         if self._host_buffer:
             self._host_buffer.cancel()
-        self._executor.shutdown()
+        with phase(self._phase):
+            self._executor.shutdown()
 
     def allocate(self) -> HostBuffer:
         """Starts allocating the memory that background saves are written from, if there is none."""
@@ -115,13 +119,14 @@ class AsyncCheckpointer:
     def _wait(self) -> None:
         work, self._work = self._work, None
         if work:
-            work.result()
+            with phase(self._phase):
+                work.result()
 
     def _stage(self) -> Staged:
         """Starts copying the state to host memory, with a barrier after the part that blocks.
 
-        That part is the pinning of memory on a GPU, and the copy itself otherwise. Without the
-        barrier, a rank that waited for a slower one in the next step would seem to hang.
+        That part is the pinning of memory on a GPU, and the copy itself otherwise. The barrier
+        keeps the wait for a slower rank out of the next step's time.
         """
         trainer, host_buffer = self._trainer, self.allocate()
         if trainer.stager.is_async:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.common.progress import phase
 from orchestrator.data.sequences import Example, PackedDataset, Row
 from orchestrator.engine.sampling import greedy_answers
 from orchestrator.engine.step_loss import StepLoss
@@ -40,7 +41,7 @@ def evaluate_weights(
 def _evaluating(trainer: Trainer) -> Iterator[None]:
     """Turns dropout off for the block."""
     stages = torch.nn.ModuleList(trainer.stages).eval()
-    with trainer.memory.counting():
+    with phase("evaluation"), trainer.memory.counting():
         yield
     stages.train()
 

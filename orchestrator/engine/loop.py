@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.common.progress import phase
 from orchestrator.engine.callbacks import Callback, create_callbacks, run_after_step, run_on_start
 from orchestrator.engine.checkpointer import AsyncCheckpointer
 from orchestrator.engine.evaluation import evaluate
@@ -36,8 +37,6 @@ class TrainLoop:
     """The save interval counts from this checkpoint, so a save lost to a failure is repeated."""
     profiler: StepProfiler | None = None
     callbacks: Sequence[Callback] = ()  # These run after those of `train.callbacks`.
-    stepping_since: float | None = None
-    """The hang timer counts from this time. None pauses it: in a first step, evaluation or save."""
 
     def run(self) -> None:
         try:
@@ -70,14 +69,15 @@ class TrainLoop:
             is_periodic = checkpoints.every_steps or checkpoints.every_minutes
             if self.saves_in_background and is_periodic and trainer.stager.is_async:
                 checkpointer.allocate()  # The memory is pinned while the first steps run.
+            first_step = trainer.state.step + 1
             while not trainer.spec.ends_at(trainer.state):
-                with self._profiling(trainer.state.step + 1):
+                step = trainer.state.step + 1
+                with self._profiling(step), phase("first step" if step == first_step else "step"):
                     flags = self._step(checkpointer, stragglers)
                     self._maybe_save(checkpointer, flags)
                     if flags.stop or flags.pause:
                         return
                     self._maybe_snapshot(flags)
-                self.stepping_since = time.monotonic()
 
     def _evaluate(self) -> dict[str, Any]:
         """Evaluates, and adds the loss to the state. Every rank has the same loss."""
@@ -98,7 +98,6 @@ class TrainLoop:
         for callback in self._callbacks:
             callback.before_step(self.trainer)
         metrics, flags = self.trainer.step(self._local_flags(checkpointer))
-        self._pause_hang_timer()
         if self.trainer.spec.evaluates_at(self.trainer.state.step):
             # Recovering from a step that is not yet reported would leave a gap in the metrics.
             self.trainer.is_consistent = False
@@ -123,19 +122,15 @@ class TrainLoop:
 
     @contextmanager
     def _profiling(self, step: int) -> Iterator[None]:
-        """Traces the step if the config names it. Tracing is slow, so the hang timer is paused."""
+        """Traces the step if the config names it."""
         trainer = self.trainer
         if not self.profiler or step not in trainer.spec.config.train.profiled_steps:
             yield
             return
-        self._pause_hang_timer()
-        with self.profiler.tracing(step, trainer.grid):
+        with phase("profile"), self.profiler.tracing(step, trainer.grid):
             trainer.barrier()
             yield
         trainer.barrier()
-
-    def _pause_hang_timer(self) -> None:
-        self.stepping_since = None
 
     def _report_on_rank_0(self, report: reports.Report) -> None:
         if self.trainer.grid.rank == 0:
@@ -164,6 +159,7 @@ class TrainLoop:
                 f"{state.step}. Lower optim.lr, and resume."
             )
 
+    @phase("save")
     def _maybe_save(self, checkpointer: AsyncCheckpointer, flags: ControlFlags) -> None:
         spec, state = self.trainer.spec, self.trainer.state
         every, is_last = spec.config.checkpoint.every_steps, spec.ends_at(state)
@@ -192,6 +188,7 @@ class TrainLoop:
         if is_leaving and self.snapshotter and not checkpointer.is_pending:
             self.snapshotter.is_held = False
 
+    @phase("snapshot")
     def _maybe_snapshot(self, flags: ControlFlags) -> None:
         if not self.snapshotter or flags.still_copying:
             return
@@ -207,5 +204,5 @@ class TrainLoop:
         if is_due and not self.trainer.spec.ends_at(self.trainer.state):
             self.snapshotter.take()
             if not self.trainer.stager.is_async:
-                # The copy blocks. Without a barrier, a rank that waits for it would seem to hang.
+                # The copy blocks. The barrier keeps the wait for it out of the next step's time.
                 self.trainer.barrier()

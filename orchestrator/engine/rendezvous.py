@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from orchestrator.common.progress import advance, phase
 from orchestrator.engine import environment
 from orchestrator.engine.communicators import first_operations
 from orchestrator.protocol.errors import GenerationCancelled
@@ -35,6 +36,7 @@ class ProcessGroupManager:
         self._not_connecting = threading.Event()
         self._not_connecting.set()
 
+    @phase("rendezvous")
     def init(
         self,
         layout: Layout,
@@ -82,6 +84,7 @@ class ProcessGroupManager:
             for operation in first_operations(grid):
                 self._unless_cancelled(grid)
                 operation()
+                advance()
         finally:
             self._not_connecting.set()
         return self._unless_cancelled(grid)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.common.progress import phase
 from orchestrator.data.sequences import Example, Row
 from orchestrator.engine.trainer import Trainer
 from orchestrator.protocol.sampling import Sampling
@@ -30,6 +31,7 @@ MAX_CACHED_MICRO_BATCHES = 8
 """This limits the cached tokens, because attention may repeat one layer's keys for each head."""
 
 
+@phase("samples")
 def greedy_answers(trainer: Trainer) -> list[list[int]]:
     """Returns each prompt's answer as token ids. All ranks call this together, in eval mode."""
     sampling, device = trainer.spec.sampling, trainer.grid.device

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from orchestrator.common.progress import advance, phase
 from orchestrator.engine.trainer import Trainer
 from orchestrator.protocol.errors import SnapshotRefused
 from orchestrator.state.shards import TensorShard
@@ -47,6 +48,7 @@ class Snapshotter:
     already on the host goes straight to the sink, which avoids a second copy.
     """
 
+    @phase("snapshot")
     def __init__(self, trainer: Trainer, sink: SnapshotSink, generation: int) -> None:
         self.sink, self._trainer, self._generation = sink, trainer, generation
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
@@ -156,6 +158,7 @@ class Snapshotter:
         metadata = tuple(shard.metadata for shard in self._live_shards())
         return self._chunk(metadata, with_metrics=True)
 
+    @phase("snapshot")
     def flush_shards(self, indices: Container[int]) -> None:
         """Sends these entries of `list_live_shards` to the sink. The driver checks what arrives."""
         shards = (shard for n, shard in enumerate(self._live_shards()) if n in indices)
@@ -188,3 +191,4 @@ def _send(
         metadata = tuple(shard.metadata for shard in batch)
         chunk = replace(header, name=uuid.uuid4().hex, shards=metadata)
         sink.put(chunk, list(map(array_of, batch)), oldest)
+        advance()

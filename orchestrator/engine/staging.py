@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.common.progress import advance
 from orchestrator.state.shards import TensorShard
 from orchestrator.state.snapshot import in_batches
 
@@ -77,6 +78,7 @@ class HostStager:
         with self._runtime.stream(self._stream):
             for shard, copy in zip(state, copies, strict=True):
                 copy.data.copy_(shard.data, non_blocking=True)
+                advance()
         # With `blocking`, a thread that waits for the event sleeps instead of spinning.
         self._copied = self._runtime.Event(**({"blocking": True} if self._pinned_for else {}))
         self._copied.record(self._stream)
@@ -123,7 +125,9 @@ def _views_like(shards: list[TensorShard], memory: Tensor) -> list[TensorShard]:
 
 
 def _allocate_like(shards: list[TensorShard], pinned_for: torch.device | None) -> list[TensorShard]:
-    return _views_like(shards, _host_bytes(_offsets(shards)[-1], pinned_for))
+    memory = _host_bytes(_offsets(shards)[-1], pinned_for)
+    advance()
+    return _views_like(shards, memory)
 
 
 def _host_bytes(size: int, pinned_for: torch.device | None) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.common.progress import advance, phase
 from orchestrator.data.sequences import ExampleSource, PackedDataset
 from orchestrator.engine.batches import BatchSplitter, StepData
 from orchestrator.engine.fallback import Fallback
@@ -61,6 +62,7 @@ class ControlFlags(NamedTuple):
 class Trainer:
     """A trainer holds one rank's state and runs its steps. All ranks must make the same calls."""
 
+    @phase("load")
     def __init__(
         self,
         spec: TrainSpec,
@@ -116,6 +118,7 @@ class Trainer:
         for shard in self.saved_shards if deduplicate else held:
             yield shard
             self._allocator.release(shard.data)  # A shard on disk then leaves host memory.
+            advance()
         yield from self.buffers(deduplicate=deduplicate)
 
     def buffers(self, *, deduplicate: bool = False) -> Iterator[TensorShard]:
@@ -142,6 +145,7 @@ class Trainer:
         """Starts a copy of this rank's `saved_shards` into host memory."""
         return self.stager.stage(self.saved_shards, into, self.buffers(deduplicate=True))
 
+    @phase("load")
     def restore(self, origin: Snapshot | Path | None) -> None:
         """Loads the state from a snapshot or a checkpoint. With None, it starts the run anew."""
         if not origin:
@@ -153,7 +157,9 @@ class Trainer:
         if isinstance(origin, Snapshot):
             self._load(origin)
         elif origin:
-            self.spec.checkpoint_dir.retry.call(lambda: self._load(Checkpoint(origin)), self._wait)
+            retry = self.spec.checkpoint_dir.retry
+            with phase("object store" if retry.is_remote else "load"):
+                retry.call(lambda: self._load(Checkpoint(origin)), self._wait)
         self.is_consistent = True
 
     def _load_initial(self, shards: Iterable[TensorShard]) -> None:
@@ -161,6 +167,7 @@ class Trainer:
         for shard in shards:
             initial_weights.load_into(shard)
             self._allocator.release(shard.data)
+            advance()
 
     def _load(self, saved: Snapshot | Checkpoint) -> None:
         # Replicas start at different tensors, so they do not all read one store or file at once.
@@ -175,6 +182,7 @@ class Trainer:
 
     def _after_layer(self, *_: object) -> None:
         self.memory.sample()
+        advance()
         if self._cancelled():  # This ends a long step without waiting for its next collective.
             raise GenerationCancelled
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from orchestrator.protocol.spec import LastSave, TrainSpec
 from orchestrator.state.manifest import CorruptCheckpoint
@@ -49,17 +49,15 @@ class Failure:
     """For a `hardware` failure that a bug could also explain, this is the rank's traceback."""
     in_library: bool = False
     """This is True if cuBLAS, NCCL or another library ran out of memory, and not torch."""
+    ranks: tuple[int, ...] = ()
+    """For a `hang`, these are the ranks that the others waited for. A cut link leaves it empty."""
+    stacks: str = ""
+    """For a `hang`, this is the text of every rank's stacks."""
 
     @property
     def is_fatal(self) -> bool:
         """Returns whether the run must end, because a retry would fail in the same way."""
         return self.cause in ("error", "bad_request")
-
-
-class Heartbeat(NamedTuple):
-    step_seconds: float = 0.0
-    """The current step has run this long. It is 0 in a load or a save, as those never time out."""
-    seconds_since_compiling: float = float("inf")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from typing import IO, Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
+from orchestrator.common.progress import advance
 from orchestrator.common.storage import is_url
 from orchestrator.state.checkpoint_dir import make_folder
 from orchestrator.state.manifest import METADATA, CorruptCheckpoint, read_metadata, read_train_state
@@ -29,6 +30,7 @@ from strategies import UserError
 from strategies.torch_internals import CHECKPOINT_METADATA_GLOBALS, storage_info
 
 PART_BYTES = 64 * 2**20
+SYNC_BYTES = 256 * 2**20  # One fsync of a whole file could outlast the hang timeout.
 FILE_BYTES = 4 * 2**30
 OBJECT_BYTES = 32 * 2**20
 """A rank starts a new file after about `FILE_BYTES` on a disk, or `OBJECT_BYTES` in S3."""
@@ -60,7 +62,11 @@ def _write_part(part: TensorShard, file: IO[bytes]) -> tuple[ShardMetadata, int,
     # Serialise into memory first, because torch.save hides a full disk behind another error.
     encoded, start = io.BytesIO(), file.tell()
     torch.save(part.data.to("cpu", copy=True).contiguous(), encoded)
-    return part.metadata, start, file.write(encoded.getbuffer())
+    length = file.write(encoded.getbuffer())
+    if (start + length) // SYNC_BYTES > start // SYNC_BYTES:
+        _fsync(file)
+    advance()
+    return part.metadata, start, length
 
 
 def write_single_process(folder: Path, shards: Iterable[TensorShard]) -> None:
@@ -130,6 +136,7 @@ class Checkpoint:
                 here, there = common
                 values = self._read(shard.name, chunk.offsets)[there]
                 filled += shard.data[here].copy_(values).numel()
+                advance()
         if filled != shard.data.numel():
             raise CorruptCheckpoint(self._folder, f"a part of {shard.name} is missing")
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from orchestrator.common.progress import advance
 from orchestrator.state.new_rows import new_rows_of, vocabulary_tensors
 from orchestrator.state.shards import MODEL, TensorShard
 from orchestrator.state.unused_tensors import Unused, some_of, sort_unused
@@ -221,6 +222,7 @@ class Pretrained:
         # Any other name is a buffer that the files omit, which keeps its initial value.
 
     def _read(self, key: str, slices: tuple[slice, ...] = ()) -> Tensor:
+        advance()  # One converted tensor can take hundreds of reads.
         path = self._stored[key].file
         with read_errors(path), safe_open(path, "pt") as file:
             if (stamp := _stamp(path)) != self._stamps[path]:

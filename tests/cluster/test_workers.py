@@ -14,7 +14,7 @@ import ray
 import torch
 
 from orchestrator import UserError, load_config
-from orchestrator.cluster import health, run_files, worker_pool
+from orchestrator.cluster import run_files, worker_pool
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.nodes import synced_dir
@@ -176,22 +176,20 @@ def test_a_healthy_load_or_save_that_outlasts_the_timeout_is_no_hang(pool):
     assert group_of(pool, timeout_s=SHORT_TIMEOUT_S).call(_slowly).result == 2
 
 
-def test_a_step_that_does_not_end_is_found_though_every_rank_answers(
-    pool, tmp_path, llama, monkeypatch
-):
-    monkeypatch.setattr(health, "HANG_AFTER_STEPS", 1)
+def test_a_step_that_does_not_end_is_found_though_every_rank_answers(pool, tmp_path, llama):
     settings = {"train.global_batch": 2, "train.callbacks": "tests.support.paced:Stalling"}
     spec, handles = Run.create(tmp_path, llama, random_rows(), settings).spec, list(pool.handles)
     group = group_of(pool, timeout_s=SHORT_TIMEOUT_S)
     group.train(TrainRequest(spec, None, "", False), defaultdict(list))
     wait_until(lambda: not group.is_running, "the stall to be found", 60)
-    assert (
-        group.shutdown().detail.startswith("A step had not ended after") and pool.handles == handles
-    )
+    failure = group.shutdown()
+    assert failure.ranks == (1,) and "is stuck in a step, at recv (" in failure.detail
+    assert pool.handles == [handles[0], handles[2]]
+    assert pool.ensure_ready(pool.ranks) is None
+    pool.handles.insert(1, pool.handles.pop())  # The later tests expect the ranks' first order.
 
 
-def test_a_compilation_that_outlasts_the_timeout_is_no_hang(pool, tmp_path, llama, monkeypatch):
-    monkeypatch.setattr(health, "HANG_AFTER_STEPS", 1)
+def test_a_compilation_that_outlasts_the_timeout_is_no_hang(pool, tmp_path, llama):
     settings = {"train.global_batch": 2, "train.callbacks": "tests.support.paced:Compiling"}
     spec, reports = Run.create(tmp_path, llama, random_rows(), settings).spec, []
     group = group_of(pool, timeout_s=SHORT_TIMEOUT_S)

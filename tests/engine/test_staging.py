@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from orchestrator.common.progress import PROGRESS
 from orchestrator.engine import snapshotter, staging
 from orchestrator.engine.loop import TrainLoop
 from orchestrator.engine.snapshotter import Snapshotter
@@ -180,12 +181,12 @@ def _train_with_a_full_sink(grid, spec):
         sink.put(chunk, arrays, oldest)
 
     def poll_flags():
-        is_timed = loop.stepping_since is not None
+        is_timed = "step" in PROGRESS.phases
         assert not is_timed or marker.exists(), "a step is timed while a peer takes its snapshot"
         return ControlFlags()
 
     snapshots = Snapshotter(trainer, SimpleNamespace(put=put, is_busy=bool), 0)
-    (loop := TrainLoop(trainer, "", reports.append, poll_flags, snapshots)).run()
+    TrainLoop(trainer, "", reports.append, poll_flags, snapshots).run()
     return [
         r for r in reports if isinstance(r, SnapshotReplicated | SnapshotsStopped)
     ], oldest_by_step

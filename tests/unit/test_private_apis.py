@@ -17,6 +17,7 @@ INTERNALS = {
 }
 LIBRARIES = set().union(*INTERNALS.values())
 STANDARD_LIBRARY = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_exit"}
+STANDARD_LIBRARY |= {"_current_frames"}
 
 
 def is_private(name):
