@@ -31,6 +31,7 @@ TIMEOUTS: Mapping[Phase, int] = {
 TIMEOUTS_AT_A_CALLBACKS_BARRIER = 60
 HANG_AFTER_STEPS = 3
 """They may also go without progress for this many times the longest recent step."""
+MAX_DOUBLINGS = 3
 MAX_NAMED_RANKS = 3
 IN_PHASE: Mapping[Phase, str] = {
     "rendezvous": "in the rendezvous",
@@ -69,10 +70,17 @@ def time_limit(heartbeats: Sequence[Heartbeat], timeout_s: float) -> float:
     return max(timeouts * timeout_s, HANG_AFTER_STEPS * longest_step)
 
 
-def seconds_hung(heartbeats: Sequence[Heartbeat], timeout_s: float) -> float:
-    """Returns how long no rank has made progress, or 0 if that is within the time limit."""
+def seconds_hung(
+    heartbeats: Sequence[Heartbeat], timeout_s: float, failures_in_a_row: int = 0
+) -> float:
+    """Returns how long no rank has made progress, or 0 if that is within the time limit.
+
+    Work that stalls again in a new process may only be slow. So the limit doubles with each failure
+    after the first, until a new step finishes.
+    """
+    doublings = min(max(failures_in_a_row - 1, 0), MAX_DOUBLINGS)
     stalled = min((beat.stalled_seconds for beat in heartbeats if beat.phases), default=0.0)
-    return stalled if stalled > time_limit(heartbeats, timeout_s) else 0.0
+    return stalled if stalled > time_limit(heartbeats, timeout_s) * 2**doublings else 0.0
 
 
 def stuck_ranks(inspections: Mapping[int, Inspection]) -> list[int]:

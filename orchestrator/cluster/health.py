@@ -33,6 +33,7 @@ class HealthMonitor:
         self._answers: list[Heartbeat] = []
         self._no_answer = f"has not answered for {timeout_s:g} s"
         self._seconds_hung = self.longest_step = 0.0
+        self.failures_in_a_row = 0
 
     def observe(self, reports: Iterable[Report]) -> None:
         """Learns from rank 0's reports how many seconds a healthy step takes."""
@@ -47,7 +48,9 @@ class HealthMonitor:
             self._answers += [answer or Heartbeat() for answer in heartbeats.poll().values()]
         if self._answers and not heartbeats.pending:
             if not (self._seconds_hung or heartbeats.dead or heartbeats.silent):
-                self._seconds_hung = hangs.seconds_hung(self._answers, self.timeout_s)
+                self._seconds_hung = hangs.seconds_hung(
+                    self._answers, self.timeout_s, self.failures_in_a_row
+                )
             self._answers = []
         # Heartbeats go out in rounds, so that their answers describe all ranks at about one time.
         if heartbeats.is_due and not heartbeats.pending:

@@ -54,6 +54,7 @@ class WorkerGroup:
     def train(self, request: TrainRequest, replicas: dict[str, list[str]]) -> None:
         """Starts training, and does not wait. `replicas` is a result of `replica_placement`."""
         shared = ray.put(request)
+        self._health.failures_in_a_row = request.failures_in_a_row
 
         def send(handle: WorkerHandle, assignment: RankAssignment) -> Any:
             name = f"training as {self._layout.describe(assignment.rank)}"

@@ -290,7 +290,8 @@ class ElasticConfig:
     max_gpus: Count | None = None
     """The run uses at most this many GPUs, and asks Ray's autoscaler for them. null is no limit."""
     hang_timeout_s: Positive = 30.0
-    """A worker or node that does not respond for this many seconds is treated as hung."""
+    """A worker or node that does not respond for this many seconds is treated as hung, and so is a
+    step in which no rank makes progress. Other phases get a multiple of it."""
     orphan_timeout_s: NonNegative | Auto = "auto"
     """Workers go on without a driver for this many seconds, and then save and free their GPUs. With
     0, they do so once the driver has ended. auto is 120, or 0 on the embedded cluster."""

@@ -288,6 +288,7 @@ class TrainController:
             )
         spec = replace(self.spec, eval_history=history)
         request = TrainRequest(spec, origin, attempt, fits, action.last_save)
+        request = replace(request, failures_in_a_row=self.state.failures_in_a_row)
         self._cluster.train(replace(request, assignment=plan.assignment))
         ids, kinds = frozenset(n.id for n in plan.nodes), frozenset(n.gpu for n in plan.nodes)
         peak = plan.estimate.memory["peak"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 from types import FrameType
 
+import psutil
 import torch
 
 from orchestrator.common.progress import PROGRESS
@@ -29,7 +30,8 @@ class RankObserver:
     """This class answers the driver's heartbeats and inspections.
 
     Apart from its calls to `advance`, a rank shows progress when it begins a collective, imports a
-    module, or moves on inside the compiler. The heartbeat looks for those, so the step need not.
+    module, moves on inside the compiler, or reads from a disk. The heartbeat looks for those, so
+    the step need not.
     """
 
     def __init__(self) -> None:
@@ -40,7 +42,7 @@ class RankObserver:
         phases, frames, since_compiling = PROGRESS.phases, _frames(), seconds_since_compiling()
         is_compiling = bool(phases) and not since_compiling
         in_compiler = [frame.f_code for frame in frames] if is_compiling else None
-        signs = collectives_begun(DEFAULT_GROUP), len(sys.modules), in_compiler
+        signs = collectives_begun(DEFAULT_GROUP), len(sys.modules), in_compiler, _mib_read()
         if signs != self._signs:
             self._signs, self._signs_changed_at = signs, monotonic()
         stalled = monotonic() - max(PROGRESS.advanced_at, self._signs_changed_at)
@@ -59,6 +61,13 @@ class RankObserver:
         collectives = collectives_begun(DEFAULT_GROUP)
         phases, stalled = heartbeat.phases, heartbeat.stalled_seconds
         return Inspection(phases, stalled, is_waiting, collectives, _place(frames), _stacks())
+
+
+def _mib_read() -> int:
+    """Counts what the process has read from storage, also through a mapped file's page faults."""
+    with suppress(psutil.Error, OSError, AttributeError):  # Some kernels keep no such count.
+        return int(psutil.Process().io_counters().read_bytes) // 2**20
+    return 0
 
 
 def _frames() -> list[FrameType]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from orchestrator.common.progress import advance
 from orchestrator.config.optimizers import OptimizerSpec
 from orchestrator.config.schema import OptimConfig
 from orchestrator.optim.params import ParamState
@@ -68,6 +69,7 @@ class Optimizer(ABC):
             elif (gradient := param.gradient) is not None:
                 for (chunk,) in _flat_chunks([gradient]):
                     self._allocator.release(chunk.zero_())
+                    advance()
 
     def _batches(self, states: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
         """Yields all states at once, or under offload one chunk at a time, which it then frees."""
@@ -76,6 +78,7 @@ class Optimizer(ABC):
                 for chunk in _flat_chunks(state):
                     yield [chunk]
                     self._allocator.release(*chunk)
+                    advance()
         elif states:
             yield states
 

@@ -86,6 +86,8 @@ class TrainRequest:
     """This divides a step's rows among the replicas. Without it, they get equal shares."""
     synced_dirs: Sequence[Any] = ()
     """These are the `SyncedDir` values of the spec's folders, which change if one is rebuilt."""
+    failures_in_a_row: int = 0
+    """This counts the failures since the last new step. They lengthen the limits for a hang."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -155,6 +156,16 @@ def test_each_piece_of_a_load_a_step_and_a_save_is_progress(tmp_path, llama):
     run = Run.create(tmp_path, llama, random_rows(), {"train.steps": 1})
     for kind, times in on_ranks(layout(), _times_of_progress, run.spec)[0].items():
         assert len(times) > 10 and all(a < b for a, b in pairwise(times)), kind
+
+
+def test_a_read_from_a_disk_is_progress(monkeypatch):
+    counters, observer = SimpleNamespace(read_bytes=0), RankObserver()
+    monkeypatch.setattr(psutil.Process, "io_counters", lambda _: counters)
+    observer.heartbeat()
+    time.sleep(0.2)
+    stalled = observer.heartbeat().stalled_seconds
+    counters.read_bytes += 2**20
+    assert observer.heartbeat().stalled_seconds < 0.2 <= stalled
 
 
 def _heartbeats_in_the_compiler(grid):

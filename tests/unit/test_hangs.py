@@ -103,6 +103,12 @@ def test_the_ranks_may_wait_for_hours_while_one_makes_progress():
     assert hangs.seconds_hung([waits, Heartbeat()], TIMEOUT_S), "a store shows no progress"
 
 
+@pytest.mark.parametrize(("failures", "limit"), [(0, 30), (1, 30), (2, 60), (4, 240), (20, 240)])
+def test_the_limit_doubles_when_failures_repeat_without_a_step(failures, limit):
+    assert not hangs.seconds_hung([Heartbeat(STEP, limit - 1)], TIMEOUT_S, failures)
+    assert hangs.seconds_hung([Heartbeat(STEP, limit + 1)], TIMEOUT_S, failures)
+
+
 def test_the_rank_that_does_not_wait_is_stuck_even_if_it_has_posted_a_receive():
     assert stuck(waiting(pp=4), working(pp=6), waiting(pp=2)) == [1]
 
@@ -157,7 +163,10 @@ def hang(run, *inspections):
 def test_a_run_logs_the_stuck_rank_and_all_stacks_and_goes_on(tmp_path):
     run = FakeRun(tmp_path, virtual(1, 1), preset="ddp", steps=20)
     run.cluster.before_step(3, hang(run, waiting(), waiting()), hang(run, waiting(), working()))
+    train, requests = run.cluster.train, []
+    run.cluster.train = lambda request: (requests.append(request), train(request))
     state = run.run()
+    assert [request.failures_in_a_row for request in requests] == [0, 1, 1, 0]
     assert state.is_complete and run.events("failure", "ranks") == [[], [1]]
     pids = [[worker["pid"] for worker in plan] for plan in run.events("plan", "workers")]
     assert pids[0] == pids[1] == [1, 2] and pids[-1] == [1, 3]
