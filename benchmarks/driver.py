@@ -75,7 +75,7 @@ def measure(workers: int, folder: Path) -> list[float]:
     monitor: Any = SimpleNamespace(
         resources=ClusterResources(nodes, 8, {}), draining=set(), recovered_nodes=list
     )
-    profiler: Any = SimpleNamespace(measure_network=lambda *_: False)
+    profiler: Any = SimpleNamespace(measure_network=lambda *_: False, measurements=None)
     clock, display = Clock(), Display(quiet=True)
     event_log = EventLog(RunFolder(folder), display, spec, time.time(), lambda: 0, Telemetry)
     state = initial_state(spec, 0, clock.now())

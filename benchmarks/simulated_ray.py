@@ -83,7 +83,7 @@ class Worker:
     def warm_up(self, *_: Any) -> None:
         return
 
-    signal = release_gpu = end_reports = warm_up
+    signal = release_gpu = warm_up
 
     def abort(self, _generation: int) -> None:
         self.training.ready_at = 0.0
@@ -112,7 +112,7 @@ class Worker:
         self.training = Call(WorkerResult(), float("inf"))
         return self.training
 
-    def reports(self, _generation: int, wait_seconds: float) -> Any:
+    def reports(self, _generation: int, _received: int, _stored: int, wait_seconds: float) -> Any:
         if self._unsent or not wait_seconds:
             reports, self._unsent = self._unsent, []
             return reports

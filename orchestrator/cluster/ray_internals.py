@@ -13,6 +13,8 @@ from ray.core.generated import autoscaler_pb2
 
 from orchestrator.common.secrets import hide_secrets
 
+HEAD_RESOURCE = "node:__internal_head__"
+
 
 def usable_cores() -> int:
     """Counts the cores that this process may use, within its affinity and its container's quota."""
@@ -51,6 +53,21 @@ def has_job_ended(job_id: str, timeout_s: float) -> bool:
         timeout=timeout_s,
     )
     return all(job.is_dead for job in jobs.values())
+
+
+def read_from_head(namespace: str, key: str, timeout_s: float | None) -> bytes | None:
+    """Reads from the key-value store of Ray's head. Raises a `RayError` if that does not answer."""
+    client = worker.global_worker.gcs_client
+    return client.internal_kv_get(key.encode(), namespace.encode(), timeout_s)
+
+
+def write_to_head(namespace: str, key: str, value: bytes | None, timeout_s: float | None) -> None:
+    """Writes what `read_from_head` reads. A value of None deletes the key."""
+    client = worker.global_worker.gcs_client
+    if value is None:
+        client.internal_kv_del(key.encode(), False, namespace.encode(), timeout_s)
+    else:
+        client.internal_kv_put(key.encode(), value, True, namespace.encode(), timeout_s)
 
 
 def process_ids(node: Any) -> list[int]:

@@ -18,13 +18,14 @@ import ray
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import on_node, results_by
 from orchestrator.record.folder import RunFolder
+from orchestrator.record.result import RunFailed
 
 INTERVAL_SECONDS, READ_TIMEOUT_SECONDS = 10, 10
 READ_BYTES = 16 * 2**20
 
 
 class Outbox:
-    """Workers add files to their node's outbox. `token` keeps different drivers' files apart."""
+    """Workers add files to their node's outbox. `token` keeps different pools' files apart."""
 
     def __init__(self, token: str, node_id: str) -> None:
         self.folder = Path(ray_internals.session_folder(), f"outbox-{token}-{node_id}")
@@ -109,7 +110,8 @@ class FileCollector:
             # Nothing is written before the folder holds a run. A run must not fail because of its
             # logs, so a full disk or a lost node is ignored.
             if folder.saved_metadata:
-                with suppress(OSError, ray.exceptions.RayError):
+                with suppress(OSError, ray.exceptions.RayError, RunFailed):
+                    folder.check_not_taken_over()
                     self.collect(folder.path, active())
 
         def repeat() -> None:

@@ -3,26 +3,29 @@
 import gc
 import ipaddress
 import os
-import queue
 import socket
 import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import ray
 
 from orchestrator.cluster import frozen_stacks, ray_internals
+from orchestrator.cluster.lease import LeaseTerms
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
+from orchestrator.cluster.report_log import ReportLog
+from orchestrator.cluster.run_actor import RunActor
 from orchestrator.cluster.run_files import Outbox
 from orchestrator.config.imports import without_unused_packages
 from orchestrator.engine import environment
+from orchestrator.planner.hardware import Node
 from orchestrator.protocol.liveness import Heartbeat, Inspection
-from orchestrator.protocol.reports import Report, SnapshotReplicated
+from orchestrator.protocol.reports import Report
 from orchestrator.protocol.worker import (
     Failure,
     RankAssignment,
@@ -33,22 +36,37 @@ from orchestrator.protocol.worker import (
 if TYPE_CHECKING:  # A worker must answer the driver before it has imported torch.
     from orchestrator.cluster.runtime import WorkerRuntime
 
-THREADS = 8
 LISTEN_BACKLOG = 4096
 NO_GENERATION = -1
 
 
-class Worker:
+class WorkerStatus(NamedTuple):
+    """A worker gives this description of itself to a driver that adopts it."""
+
+    node: Node
+    label: str
+    pid: int
+    warmth: Literal["cold", "warm", "quarantined"]
+    generation: int  # This is the latest generation in which it has begun to work.
+    is_busy: bool  # This is true until that work has returned.
+    acknowledged: int  # It has dropped this many of that generation's reports.
+
+
+class Worker(RunActor):
     """This actor runs all work that uses torch on one thread, and answers other calls at once."""
 
-    def __init__(self, label: str, outbox_token: str) -> None:
-        self._label = label
+    THREADS = 8
+
+    def __init__(self, terms: LeaseTerms | None, node: Node, label: str, outbox_token: str) -> None:
+        self._node, self._label = node, label
         self._ip = ray.util.get_node_ip_address()
         self._thread = ThreadPoolExecutor(1)
         self._runtime: WorkerRuntime | None = None
         self._folders: dict[Path | None, Path] = {}
+        self._warming: Future[Failure | Literal["quarantined"] | None] | None = None
         # Each message names its generation, so one that arrives late cannot affect the next.
-        self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
+        self._generation, self._reports = NO_GENERATION, ReportLog()
+        self._work: Future[WorkerResult] | None = None
         self._signals: dict[tuple[int, str], threading.Event] = defaultdict(threading.Event)
         # gloo and NCCL would each pick an interface that need not be on Ray's network.
         environment.use_interface_of(self._ip)
@@ -58,6 +76,7 @@ class Worker:
         with suppress(OSError):  # A worker can run without having its logs copied.
             for file in ray_internals.worker_log_files():
                 self._outbox.add(file, stem + file.suffix)
+        super().__init__(terms)
 
     def __repr__(self) -> str:
         """Returns the dashboard's label. Ray reads it only once, so the rank is in task names."""
@@ -66,6 +85,15 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
+    def status(self) -> WorkerStatus:
+        warmth: Literal["cold", "warm", "quarantined"] = "cold"
+        if self._warming and self._warming.done() and not self._warming.exception():
+            outcome = self._warming.result()
+            warmth = outcome if outcome == "quarantined" else "cold" if outcome else "warm"
+        is_busy = bool(self._work and not self._work.done())
+        work = self._generation, is_busy, self._reports.acknowledged
+        return WorkerStatus(self._node, self._label, os.getpid(), warmth, *work)
+
     def warm_up(
         self,
         virtual: bool,
@@ -73,14 +101,17 @@ class Worker:
         synced_dirs: Sequence[SyncedDir],
         quarantined: Collection[str],
     ) -> Failure | Literal["quarantined"] | None:
-        """Does the slow set-up before any peer waits. It does not touch a `quarantined` GPU."""
-        gpu = next(map(str, ray.get_gpu_ids()), None)
-        if gpu in quarantined:
-            return "quarantined"
-        if not virtual:
-            environment.configure_allocator()
+        """Does the slow set-up before any peer waits. It does not touch a `quarantined` GPU.
 
-        def start() -> Failure | None:
+        A driver that adopts this worker may call it again, and gets the first call's result.
+        """
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+
+        def start() -> Failure | Literal["quarantined"] | None:
+            if gpu in quarantined:
+                return "quarantined"
+            if not virtual:
+                environment.configure_allocator()
             gc.disable()  # The imports create millions of objects, and none of them is garbage.
             with without_unused_packages():
                 from orchestrator.cluster.runtime import WorkerRuntime
@@ -92,7 +123,20 @@ class Worker:
             gc.enable()
             return failure
 
-        return self._thread.submit(start).result()
+        with self._changed:
+            self._warming = self._warming or self._submit(start)
+        self._wait_until(self._warming.done)
+        return self._warming.result()
+
+    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
+        """Queues work for the torch thread. `_wait_until` notices when it is done."""
+
+        def notify(_: object) -> None:
+            with self._changed:
+                self._changed.notify_all()
+
+        (future := self._thread.submit(work)).add_done_callback(notify)
+        return future
 
     def _find_folders(self, synced_dirs: Sequence[SyncedDir]) -> None:
         self._folders.update({d.path: d.local_path() or d.path for d in synced_dirs})
@@ -110,15 +154,39 @@ class Worker:
 
     def train(self, rank: RankAssignment, request: TrainRequest, nodes: list[str]) -> WorkerResult:
         """Trains until the generation ends. Snapshots go to the stores on `nodes`."""
-
-        def report(report: Report) -> None:
-            self._reports.put((rank.generation, report))
-
         self._find_folders(request.synced_dirs)
-        return self._on_torch_thread(lambda runtime: runtime.train(rank, request, nodes, report))
+        return self._run(rank, lambda runtime, log: runtime.train(rank, request, nodes, log.append))
 
     def call(self, rank: RankAssignment, work: Callable[..., Any], *args: Any) -> WorkerResult:
-        return self._on_torch_thread(lambda runtime: runtime.call(rank, work, *args))
+        return self._run(rank, lambda runtime, _: runtime.call(rank, work, *args))
+
+    def _run(
+        self, rank: RankAssignment, work: Callable[["WorkerRuntime", ReportLog], WorkerResult]
+    ) -> WorkerResult:
+        runtime, log = self._runtime, ReportLog()
+        assert runtime
+
+        def run() -> WorkerResult:
+            for key in list(self._signals):
+                if key[0] < rank.generation:
+                    del self._signals[key]
+            return work(runtime, log)
+
+        with self._changed:
+            if rank.generation > self._generation:
+                self._generation, self._reports = rank.generation, log
+                self._work = self._submit(run)
+                self._changed.notify_all()
+        return self.result(rank.generation)
+
+    def result(self, generation: int) -> WorkerResult:
+        """Waits for this generation's `train` or `call`, which a dead driver may have begun."""
+        with self._changed:
+            work = self._work if generation == self._generation else None
+        if not work:
+            return WorkerResult()
+        self._wait_until(work.done)
+        return work.result()
 
     def flush_shards(self, indices: Collection[int], stores: list[Any]) -> None:
         """Copies these shards of the last `WorkerResult.live_shards` to the snapshot stores."""
@@ -140,22 +208,25 @@ class Worker:
 
     def signal(self, generation: int, name: str) -> None:
         """Sets a flag. "stop" and "pause" act after a step, and "cancel" prevents any update."""
-        self._signals[generation, name].set()
+        if generation >= self._generation:
+            self._signals[generation, name].set()
 
     def abort(self, generation: int) -> None:
         """Interrupts any collective that this generation's rank is blocked in."""
         if self._runtime:
             self._runtime.abort(generation)
 
-    def end_reports(self) -> None:
-        """Makes a waiting call to `reports` return, by queueing a report that it will discard."""
-        self._reports.put((NO_GENERATION, SnapshotReplicated()))
+    def reports(
+        self, generation: int, received: int, acknowledged: int, wait_seconds: float
+    ) -> list[Report]:
+        """Returns the reports after the first `received`, and drops the first `acknowledged`.
 
-    def reports(self, generation: int, wait_seconds: float) -> list[Report]:
-        """Returns all new reports of this generation. It waits up to `wait_seconds` for one."""
-        new = []
-        with suppress(queue.Empty):
-            new.append(self._reports.get(timeout=wait_seconds))
-            while True:
-                new.append(self._reports.get_nowait())
-        return [report for sent_in, report in new if sent_in == generation]
+        It waits up to `wait_seconds` for the generation to begin, and as long again for a report.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._generation >= generation, wait_seconds)
+            log = self._reports if generation == self._generation else None
+        if not log:
+            return []
+        log.acknowledge(acknowledged)
+        return log.after(received, wait_seconds)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -13,7 +13,7 @@ from orchestrator.cluster.actors import finished, results_by
 from orchestrator.cluster.health import POLL_SECONDS, HealthMonitor
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.planner.hardware import Node
-from orchestrator.protocol.reports import Report
+from orchestrator.protocol.reports import Report, StepFinished
 from orchestrator.protocol.worker import Failure, RankAssignment, TrainRequest, WorkerResult
 from orchestrator.state.snapshot_index import SnapshotChunk
 from strategies import Layout
@@ -26,14 +26,28 @@ MAX_POLLING_SHARE = 0.1
 """Polling thousands of calls is slow, so it may take only this share of the driver's time."""
 
 
+class RunningGeneration(NamedTuple):
+    """A dead driver has started this generation. `handles` are the ranks that are still alive."""
+
+    number: int
+    handles: list[WorkerHandle]
+    acknowledged: int
+
+
 class WorkerGroup:
     """This class runs one `train` or one `call` on warm workers. `nodes` has each rank's node."""
 
     def __init__(
-        self, pool: WorkerPool, layout: Layout, nodes: Sequence[Node], timeout_s: float
+        self,
+        pool: WorkerPool,
+        layout: Layout,
+        nodes: Sequence[Node],
+        timeout_s: float,
+        adopted: RunningGeneration | None = None,
     ) -> None:
-        self.handles = pool.select(nodes)
-        self.generation = pool.next_generation()
+        begun = adopted or RunningGeneration(pool.next_generation(), pool.select(nodes), 0)
+        self.generation, self.handles, self._acknowledged = begun
+        self._received = begun.acknowledged
         self._pool, self._layout = pool, layout
         self._health = HealthMonitor(pool, self.handles, timeout_s)
         self._running: dict[WorkerHandle, Any] = {}
@@ -42,6 +56,12 @@ class WorkerGroup:
         """The process of each of these workers has ended, or its CUDA context has failed."""
         self._reports_call: Any = None
         self._next_collect_at = 0.0
+        if adopted:
+            self._running = {h: h.actor.result.remote(self.generation) for h in self.handles}
+
+    def expect_steps_of(self, seconds: float) -> None:
+        """Tells an adopted group how long a step takes, so that a slow one is not called a hang."""
+        self._health.observe([StepFinished({"step_seconds": seconds})])
 
     def workers(self) -> list[dict[str, Any]]:
         """Returns each rank's node, process id and place in the layout, for the `plan` event."""
@@ -100,26 +120,28 @@ class WorkerGroup:
         return bool(self._running) and not failed and not self._health.has_failure()
 
     def poll(self) -> list[Report]:
-        """Returns rank 0's new reports. An unanswered call is reused, so no report is lost."""
-        if not self._reports_call:
-            method = self.handles[0].actor.reports
-            self._reports_call = method.remote(self.generation, REPORT_WAIT_SECONDS)
+        """Returns rank 0's new reports. Rank 0 keeps them until they are acknowledged."""
+        self._reports_call = self._reports_call or self._ask_for_reports(REPORT_WAIT_SECONDS)
         if not finished({0: self._reports_call}, POLL_SECONDS):
             return []
         reports = _reports_of(self._reports_call, deadline=0)
-        self._reports_call = None
+        self._reports_call, self._received = None, self._received + len(reports)
         self._health.observe(reports)
         return reports
 
     def last_reports(self) -> list[Report]:
         """Returns the reports that `poll` has not returned. Call this after `shutdown`."""
-        if self.handles[0] not in self._pool.handles:
+        if not self.handles or self.handles[0] not in self._pool.handles:
             return []
-        actor = self.handles[0].actor
-        actor.end_reports.remote()
-        deadline = time.monotonic() + self._health.timeout_s
-        earlier = _reports_of(self._reports_call, deadline) if self._reports_call else []
-        return earlier + _reports_of(actor.reports.remote(self.generation, 0), deadline)
+        return _reports_of(self._ask_for_reports(0), time.monotonic() + self._health.timeout_s)
+
+    def acknowledge(self, count: int) -> None:
+        """Lets rank 0 drop this many of its first reports. The next `poll` tells it so."""
+        self._acknowledged = count
+
+    def _ask_for_reports(self, wait_seconds: float) -> Any:
+        method = self.handles[0].actor.reports
+        return method.remote(self.generation, self._received, self._acknowledged, wait_seconds)
 
     def shutdown(self) -> Failure | None:
         """Ends the work on every rank, kills the unusable workers, and returns the failure."""

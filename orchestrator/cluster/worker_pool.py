@@ -2,24 +2,23 @@
 
 import pickle
 import time
-import uuid
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import PurePosixPath
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.cluster.actors import START_SECONDS, death_reason, finished, on_node
+from orchestrator.cluster.actors import START_SECONDS, death_reason, finished, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
+from orchestrator.cluster.launcher import Launcher
 from orchestrator.cluster.nodes.discovery import NodeDiscovery, alive_nodes
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
 from orchestrator.cluster.run_files import FileCollector
 from orchestrator.cluster.snapshots.store import SnapshotStores
-from orchestrator.cluster.worker import THREADS, Worker
+from orchestrator.cluster.worker import Worker, WorkerStatus
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.planner.hardware import Node
 from orchestrator.protocol.spec import TrainSpec
@@ -47,6 +46,14 @@ class WorkerHandle:
         return self.pending_call is None
 
 
+class PoolRecord(NamedTuple):
+    """A driver that adopts the pool needs these facts, which the actors do not know."""
+
+    generations: int
+    outbox_token: str
+    quarantined: dict[str, set[str]]
+
+
 class WorkerPool:
     """This class starts and kills the workers. Leaving its `with` block kills them all.
 
@@ -55,18 +62,16 @@ class WorkerPool:
     expects the node of each rank, so a node is listed once for each worker that it should have.
     """
 
-    def __init__(self, spec: TrainSpec | None = None) -> None:
+    def __init__(self, spec: TrainSpec | None = None, launcher: Launcher | None = None) -> None:
         self._spec = pickle.dumps(spec) if spec else None
         self.synced_dirs = [SyncedDir.of(folder) for folder in spec.folders] if spec else []
         run = PurePosixPath(spec.config.run.dir or "").name if spec else "probe"
-        self._prefix = f"orchestrator/{run}/{uuid.uuid4().hex[:4]}"
+        self.launcher = launcher or Launcher(run)
         timeout_s = (spec.config.elastic if spec else ElasticConfig()).hang_timeout_s
         self._warming = Heartbeats[WorkerHandle](HANG_TIMEOUTS_WHILE_WARMING * timeout_s)
-        self._actor_class: Any = ray.remote(max_concurrency=THREADS)(Worker)
-        """This is created only once, because Ray never frees an actor class."""
-        self._worker_numbers, self._generations = count(), count()
+        self._generations = 0
         self.handles: list[WorkerHandle] = []
-        self.stores = SnapshotStores(self._prefix)
+        self.stores = SnapshotStores(self.launcher)
         self.files = FileCollector()
         self._quarantined: dict[str, set[str]] = defaultdict(set)
         self._placeholders: list[WorkerHandle] = []
@@ -80,7 +85,37 @@ class WorkerPool:
         self.stores.kill(list(self.stores.actors))
 
     def next_generation(self) -> int:
-        return next(self._generations)
+        self._generations += 1
+        return self._generations - 1
+
+    def record(self) -> PoolRecord:
+        return PoolRecord(self._generations, self.files.token, dict(self._quarantined))
+
+    def adopt(
+        self, record: PoolRecord, actors: Mapping[str, Sequence[Any]], timeout_s: float
+    ) -> dict[WorkerHandle, WorkerStatus]:
+        """Adds a dead driver's `actors`, which are listed by role. Returns each worker's status."""
+        calls = {actor: actor.status.remote() for actor in actors["worker"]}
+        calls |= {actor: actor.node_id.remote() for actor in actors["snapshots"]}
+        answers, found = results_by(calls, time.monotonic() + timeout_s), {}
+        for actor in calls:
+            if isinstance(status := answers.get(actor), WorkerStatus):
+                first_call = actor.pid.remote() if status.warmth == "cold" else None
+                handle = WorkerHandle(status.node, actor, first_call, status.label)
+                handle.pid = None if first_call else status.pid
+                is_placeholder = status.warmth == "quarantined"
+                (self._placeholders if is_placeholder else self.handles).append(handle)
+                self.files.expect(handle.node.id)
+                found[handle] = status
+            elif status and status not in self.stores.actors:
+                self.stores.actors[status] = actor
+            else:
+                self.launcher.kill(actor)
+        # Numbers go on rising, as the workers and the snapshots tell generations apart by them.
+        self._generations = max([record.generations, *(s.generation + 1 for s in found.values())])
+        self.files.token = record.outbox_token
+        self._quarantined.update(record.quarantined)
+        return {handle: found[handle] for handle in self.handles}
 
     def warm_up_for(self, spec: TrainSpec) -> None:
         """Makes later workers warm up for this spec, whose precision and kernels a plan has set."""
@@ -111,9 +146,8 @@ class WorkerPool:
                 self._start_worker(node, label, gpus)
 
     def _start_worker(self, node: Node, label: str, gpus: int) -> None:
-        name = f"{self._prefix}/worker-{next(self._worker_numbers)}"
-        options = self._actor_class.options(name=name, num_gpus=gpus, **on_node(node.id))
-        actor = options.remote(label, self.files.token)
+        args = node, label, self.files.token
+        actor = self.launcher.start(Worker, "worker", node.id, *args, num_gpus=gpus)
         self.handles.append(WorkerHandle(node, actor, actor.pid.remote(), label))
 
     def ensure_ready(self, nodes: Sequence[Node]) -> Failure | None:
@@ -192,7 +226,7 @@ class WorkerPool:
             leaving |= {handle for handle in self._placeholders if not in_use[handle.node.id]}
             self._placeholders = [handle for handle in self._placeholders if handle not in leaving]
         for handle in leaving:
-            ray.kill(handle.actor)
+            self.launcher.kill(handle.actor)
 
     def remove_nodes(self, node_ids: Iterable[str]) -> None:
         removed = set(node_ids)

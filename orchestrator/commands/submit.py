@@ -20,6 +20,7 @@ import yaml
 
 import strategies
 from orchestrator.cluster.jobs import JobsServer
+from orchestrator.commands import restart
 from orchestrator.common.format import format_bytes
 from orchestrator.common.secrets import hide_secrets
 from orchestrator.common.storage import is_url
@@ -64,7 +65,8 @@ def submit(
             variables[key] = value if isinstance(value, str) else json.dumps(value)
         pip = {"pip": _packages(config), "config": PIP_CONFIG} if options.pip else {}
         command = shlex.join(["python", "-m", "orchestrator", *arguments, f"run.dir={run_dir}"])
-        server.submit(name, f"exec {command}", {"working_dir": folder, "env_vars": variables} | pip)
+        command = f"exec python -m {restart.__name__} {config.elastic.max_restarts} {command}"
+        server.submit(name, command, {"working_dir": folder, "env_vars": variables} | pip)
     where = f"--address {shlex.quote(server.address)} {name}"
     display.say(f"{name}, with run.dir={run_dir} on the cluster", "Job")
     try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError
 
 from orchestrator.cluster.connect import address_of, connect
+from orchestrator.cluster.launcher import DetachedLauncher
 from orchestrator.cluster.nodes.discovery import NodeDiscovery
 from orchestrator.cluster.nodes.monitor import NodeMonitor
 from orchestrator.cluster.nodes.profiler import HardwareProfiler
@@ -15,6 +16,7 @@ from orchestrator.commands.export import write_results
 from orchestrator.commands.outcome import result_of, show_outcome
 from orchestrator.commands.setup import inputs, preflight, token_caches
 from orchestrator.commands.setup.drafts import publish_as_driver
+from orchestrator.commands.setup.fingerprint import fingerprint
 from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
 from orchestrator.common.format import format_parameters, pluralize
 from orchestrator.common.scratch import remove_abandoned
@@ -29,7 +31,9 @@ from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.loop import TrainController, initial_state
 from orchestrator.controller.ray_cluster import RayCluster
+from orchestrator.controller.state import ControllerState
 from orchestrator.controller.stop import StoppedAtStart, StopSignal
+from orchestrator.controller.takeover import take_over
 from orchestrator.controller.telemetry import Telemetry
 from orchestrator.data.files import corpus
 from orchestrator.data.sequences import PackedDataset
@@ -37,6 +41,7 @@ from orchestrator.data.version import version_of
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.shape import Workload
 from orchestrator.protocol.spec import TrainSpec
+from orchestrator.record.claim import TakenOver
 from orchestrator.record.display import Display, short
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.location import check_copy_saves_elsewhere, check_new_checkpoint_dir
@@ -107,16 +112,8 @@ def _run_in(
         preflight.check_model(config, model, embedded)
     spec = build_spec(config, model, folder, display, stop.raise_if_asked)
     work = workload(spec, model)
-    rollback.finish_rollback(spec.checkpoint_dir, folder, display)
-    if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
-        raise UserError(
-            f"The run in {folder.uri} is at step {saved}, past the {spec.steps} that this asks "
-            "for. Raise train.steps or train.epochs."
-        )
-    history, history_note = best.history_to_resume(spec)
     clock = Clock()
-    state = initial_state(spec, saved, clock.now(), history)
-    state.checks = rollback.checks_to_resume(spec, folder)
+    state, history_note = _state_from_folder(spec, folder, display, clock)
     if embedded and not state.is_complete:  # No GPUs will be added, so fail now if nothing fits.
         replan.replan(work, embedded, config.strategy, config.elastic)
     _show_introduction(spec, model, work, display)
@@ -125,7 +122,7 @@ def _run_in(
         display.say(note, "Note")
     if history_note:
         display.say(history_note, "Note")
-    if warning := missing_metrics(folder, saved):
+    if warning := missing_metrics(folder, state.saved_step):
         display.say(warning, "Warning")
 
     for path in inputs.archive_inputs(config, folder):
@@ -144,8 +141,13 @@ def _run_in(
     log.on_event, webhook.warn = webhook.on_event, log.warn
     repair_tokens = partial(token_caches.repair, model, folder, display)
     controller = TrainController(spec, state, log, stop, clock, repair_tokens)
+    may_have_actors = not embedded and _was_killed(folder)
     try:
         with stop.listening():
+            if state.is_complete and may_have_actors:
+                _train(controller, work, embedded, log)
+            elif state.is_complete:
+                spec.checkpoint_dir.discard_staging_dirs()
             while True:  # This repeats only if the export finds the last checkpoint damaged.
                 if not controller.state.is_complete:
                     _train(controller, work, embedded, log)
@@ -157,6 +159,9 @@ def _run_in(
             result = result_of(controller.state, exported_step, folder, stop)
             if log.has_plan or is_resumed:
                 log.finish(result.step, result.status, **result.outcome)
+    except TakenOver:
+        log.close()
+        raise
     except BaseException as error:
         if log.has_plan:
             outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -177,6 +182,29 @@ def _run_in(
     return result
 
 
+def _state_from_folder(
+    spec: TrainSpec, folder: RunFolder, display: Display, clock: Clock
+) -> tuple[ControllerState, str]:
+    """Returns the state that continues from the latest checkpoint, and a note for the user."""
+    rollback.finish_rollback(spec.checkpoint_dir, folder, display)
+    if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
+        raise UserError(
+            f"The run in {folder.uri} is at step {saved}, past the {spec.steps} that this asks "
+            "for. Raise train.steps or train.epochs."
+        )
+    history, note = best.history_to_resume(spec)
+    state = initial_state(spec, saved, clock.now(), history)
+    state.checks = rollback.checks_to_resume(spec, folder)
+    return state, note
+
+
+def _was_killed(folder: RunFolder) -> bool:
+    """Returns whether the run's last driver has ended without a `finish` event."""
+    kinds = [line.get("kind") for line in folder.lines(EVENTS)]
+    turns = [kind for kind in kinds if kind in ("plan", "adopted", "finish")]
+    return bool(turns) and turns[-1] != "finish"
+
+
 def _train(
     controller: TrainController, work: Workload, embedded: list[Node], log: EventLog
 ) -> None:
@@ -190,20 +218,29 @@ def _train(
     with (
         spec.checkpoint_dir.marker_file() as marker,
         connect(config.cluster, say, log.folder.path),
-        WorkerPool(spec) as pool,
+        DetachedLauncher(spec, log.folder, fingerprint(spec), is_embedded=bool(embedded)) as actors,
     ):
+        log.epoch, timeout_s = actors.epoch, config.elastic.hang_timeout_s
+        pool = WorkerPool(spec, actors)
         profiler = HardwareProfiler(pool, even_loopback=False)
+        found = take_over(actors, pool, profiler, timeout_s, say)
+        if not found.adoption:
+            if controller.checkpoints.publish_drafts() or found.has_retired:
+                controller.state, _ = _state_from_folder(spec, log.folder, log.display, Clock())
+            spec.checkpoint_dir.discard_staging_dirs()  # A killed driver may have left some.
         paths = [marker, *shared_paths(spec)]
         discovery = NodeDiscovery(config, paths, profiler.profile, pool.synced_dirs)
         with (
             pool.files.copying_to(log.folder, pool.count),
-            NodeMonitor(discovery, pool.reserved_gpus) as monitor,
+            NodeMonitor(discovery, pool.reserved_gpus, is_start=not found.adoption) as monitor,
         ):
-            cluster = RayCluster(pool, monitor, profiler, config.elastic.hang_timeout_s)
+            cluster = RayCluster(pool, monitor, profiler, timeout_s)
+            if found.group:
+                cluster.continue_with(found.group, found.failure)
             try:
-                controller.run(cluster, work)
+                controller.run(cluster, work, found.adoption)
             finally:
-                cluster.request_gpus(0)
+                cluster.request_gpus(0)  # After a takeover this raises, and the drafts stay.
                 controller.checkpoints.discard_attempt()
     log.uploads.finish()
 

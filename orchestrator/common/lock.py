@@ -14,6 +14,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -161,10 +162,14 @@ class _Lease:
         self._released, self._writing = threading.Event(), threading.Lock()
         self._wait_until_expired()
         self._renew()
+        self._sleeps_since = time.monotonic()
+        """The renewing thread began to sleep at this time. It is `inf` while the thread works."""
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def is_held(self) -> bool:
         """Raises `Locked` if another process has taken the lease over."""
+        if self._has_stood_still():
+            self._check_and_renew()
         if self._taken_by:
             raise _locked_by(self._taken_by)
         return is_url(str(self._path)) or self._path.exists()
@@ -188,11 +193,27 @@ class _Lease:
 
     def _keep_renewing(self) -> None:
         while not self._taken_by and not self._released.wait(LEASE_RENEWAL_SECONDS):
-            with self._writing, suppress(Exception):  # The next renewal tries again.
-                if (seen := self._read()) and seen.get("driver") != self._id:
+            self._check_and_renew()
+
+    def _has_stood_still(self) -> bool:
+        """Returns whether this process was paused for so long that its lease may have expired."""
+        limit = (LEASE_TIMEOUT_RENEWALS - 1) * LEASE_RENEWAL_SECONDS
+        return time.monotonic() - self._sleeps_since > limit
+
+    def _check_and_renew(self) -> None:
+        with self._writing:
+            was_paused = self._has_stood_still()
+            if not was_paused:  # A slow store is no pause, and must not hold up other threads.
+                self._sleeps_since = inf
+            with suppress(Exception):  # The next renewal tries again.
+                seen = self._read()
+                if seen and seen.get("driver") != self._id:
                     self._taken_by = seen
-                elif not self._released.is_set() and self.is_held():
+                elif seen is None and was_paused and self._path.parent.exists():
+                    self._taken_by = {"driver": None}  # The other process has come and gone.
+                elif not self._released.is_set() and (seen is not None or is_url(str(self._path))):
                     self._renew()
+            self._sleeps_since = time.monotonic()
 
     def _renew(self) -> None:
         fields = {"driver": self._id, "place": _place(), "pid": os.getpid(), "time": time.time()}

@@ -27,6 +27,9 @@ class CheckpointManager:
         self._attempt = uuid.uuid4().hex[:8]
         return self._attempt
 
+    def continue_attempt(self, attempt: str) -> None:
+        self._attempt = attempt
+
     def discard_attempt(self) -> None:
         """Removes the staging directories that the last attempt did not commit."""
         attempt = self._attempt

@@ -11,7 +11,7 @@ import signal
 from dataclasses import replace
 from typing import assert_never
 
-from orchestrator.controller import actions, best, corruption, events, watchers
+from orchestrator.controller import actions, adoption, best, corruption, events, watchers
 from orchestrator.controller import failure_policy as policy
 from orchestrator.controller.actions import Action, Log, Notify
 from orchestrator.controller.replan import with_changes_noted
@@ -126,6 +126,8 @@ def _handle(run: Transition, event: events.Event) -> None:
         case events.SnapshotCollected(manifest):
             corruption.leave_out_blamed(run)
             _snapshot_collected(run, manifest)
+        case events.Adopted():
+            adoption.adopt(run, event)
         case GiveUp():  # The driver's code has raised an exception.
             if state.phase in ("stopping", "recovering"):  # The failed phase is not retried.
                 state.phase = "planning"  # A snapshot collected earlier can still be saved.

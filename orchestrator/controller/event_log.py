@@ -50,6 +50,7 @@ class EventLog:
         self.uploads = UploadQueue(retry, partial(self.notify, topic="Store", kind="store"))
         self._telemetry_class = telemetry_class
         self._telemetry: Telemetry | None = None
+        self.epoch = 0  # Each driver of a run has a higher one than the last.
         self._plan: Plan | None = None
         self._workers: list[dict[str, Any]] = []
         self.on_event: Callable[[dict[str, Any]], None] = lambda _: None  # For `log.webhook`.
@@ -69,19 +70,16 @@ class EventLog:
             reason += f" {plan.snapshots_problem}"
         fields: dict[str, Any] = {"layout": layout.to_dict(), "reason": reason}
         if not self.has_plan:
-            self.folder.begin(spec.config)
             fields["since"] = self._started_at
-        self._plan, self._workers = replace(plan, reason=reason, steps=spec.steps), workers
-        if self._telemetry_class and not self._telemetry:
-            warn = cache(self.warn)  # The cache shows each message only once.
-            self._telemetry = self._telemetry_class(spec.config, self.folder, self.uploads, warn)
+        self.follow(spec, replace(plan, reason=reason), workers)
+        assert self._plan
         self.folder.write_plan(self._plan.to_dict())
         fields |= {"steps": spec.steps, "virtual": plan.nodes[0].virtual}
         fields |= {"step_seconds": estimate.step_seconds}
         fields |= {"memory_gib": estimate.memory["peak"] / 2**30, "kernels": estimate.kernels}
         if spec.eval_tokens:  # A resume may change the held-out data.
             fields["eval_tokens"] = spec.eval_tokens.name[:FINGERPRINT_LENGTH]
-        self._event("plan", **fields, workers=workers)
+        self._event("plan", **fields, epoch=self.epoch, workers=workers)
         self.uploads.add(self.folder.upload)
         gpus = pluralize(layout.gpus, "virtual GPU" if plan.nodes[0].virtual else "GPU")
         precision = spec.config.train.precision
@@ -92,6 +90,15 @@ class EventLog:
         if estimate.kernels["compiled"]:
             kernels += "\nA new worker compiles in its first step, which can take minutes."
         self.display.say(kernels, "Kernels")
+
+    def follow(self, spec: TrainSpec, plan: Plan, workers: list[dict[str, Any]]) -> None:
+        """Gets ready to log the steps of a plan, which an earlier driver may have recorded."""
+        if not self.has_plan:
+            self.folder.begin(spec.config)
+        self._plan, self._workers = replace(plan, steps=spec.steps), workers
+        if self._telemetry_class and not self._telemetry:
+            warn = cache(self.warn)  # The cache shows each message only once.
+            self._telemetry = self._telemetry_class(spec.config, self.folder, self.uploads, warn)
 
     def log(self, entry: reports.Report | Failure, *, is_shown: bool = True) -> None:
         match entry:
@@ -153,6 +160,11 @@ class EventLog:
         self.folder.flush()
         self.uploads.add(self.folder.upload)
         self.uploads.finish(wait_out_outage=wait_out_outage)
+
+    def close(self) -> None:
+        """Ends the background work of a driver that may write nothing more."""
+        if self._telemetry:
+            self._telemetry.close()
 
     def notify(self, message: str, topic: str = "", kind: str | None = None, **fields: Any) -> None:
         """Shows a message. With a `kind`, it is also written to events.jsonl."""

@@ -93,6 +93,16 @@ class TokensDamaged(NamedTuple):
     failure: Failure
 
 
+class Adopted(NamedTuple):
+    """The state is that of a dead driver, and this one has taken its actors over."""
+
+    epoch: int
+    pids: list[int]
+    is_generation_whole: bool  # This is true if every rank is alive, and has begun to train.
+    saved_step: int  # This step and the history are read from the latest checkpoint.
+    history: EvalHistory
+
+
 class TokensRepaired:
     """The token caches are intact, and every node has them."""
 
@@ -103,5 +113,12 @@ StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
 TokenEvent = TokensDamaged | TokensRepaired
 GuardEvent = CorruptionFound | RolledBack
 Event = (
-    ScalingEvent | GenerationEvent | StorageEvent | TokenEvent | GuardEvent | SaveRequested | GiveUp
+    ScalingEvent
+    | GenerationEvent
+    | StorageEvent
+    | TokenEvent
+    | GuardEvent
+    | SaveRequested
+    | Adopted
+    | GiveUp
 )

@@ -19,14 +19,17 @@ from orchestrator.controller.checkpoints import CheckpointManager
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.decide import decide
 from orchestrator.controller.event_log import EventLog
+from orchestrator.controller.handover import Adoption, Generation, Handover
 from orchestrator.controller.scaling import ScalingPolicy
 from orchestrator.controller.spike_log import SpikeLog
 from orchestrator.controller.state import ActivePlan, ControllerState, GiveUp
 from orchestrator.controller.stop import StopSignal
+from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.protocol import guards, reports
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import TrainRequest
+from orchestrator.record.claim import TakenOver
 from orchestrator.record.result import RunFailed
 from orchestrator.state.eval_history import EvalHistory
 from orchestrator.state.manifest import CorruptCheckpoint
@@ -60,7 +63,7 @@ def initial_state(
 class TrainController:
     """The controller calls the method for the current `state.phase` until the run is finished.
 
-    Whenever no generation is running, a new controller can take over from the saved `state`.
+    It records every change of `state` on the cluster, so a new driver can take over in any phase.
     """
 
     def __init__(
@@ -78,13 +81,19 @@ class TrainController:
         self._spike_log = SpikeLog(log)
         self._manifest: SnapshotManifest | None = None  # This locates the snapshot's shards.
         self._collected_at = -inf
+        self._handover, self._is_running = Handover(log, clock), False
 
-    def run(self, cluster: "RayCluster", work: Workload) -> None:
+    def run(self, cluster: "RayCluster", work: Workload, adoption: Adoption | None = None) -> None:
         """Trains until the last step is saved, or until the run has stopped on request."""
         self._cluster = cluster
         self._scaling = ScalingPolicy(self.spec.config, work, cluster, self._clock)
+        self._is_running = True
         try:
+            if adoption:
+                self._adopt(adoption)
             self._run_phases()
+        except TakenOver:
+            raise
         except Exception as error:
             # An OSError comes from the storage, which has been retried already.
             if not isinstance(error, OSError) and not self._event_log.uploads.error:
@@ -92,6 +101,7 @@ class TrainController:
                 self._run_phases()
             raise
         finally:
+            self._is_running = False
             self._event_log.display.end_steps()
         self._raise_if_failed()
 
@@ -107,6 +117,26 @@ class TrainController:
         for action in todo:
             self._carry_out(action)
         self._stop.inbox.waiting = watchers.waiting_for(self.state)
+        # Steps are frequent, so they are recorded together when they are acknowledged.
+        if self._is_running and not isinstance(event, reports.StepFinished):
+            self._handover.write(self._cluster, self.state)
+
+    def _adopt(self, adoption: Adoption) -> None:
+        """Continues from a dead driver's record. The present state describes the run's folder."""
+        saved_step, history = self.state.saved_step, self.state.history
+        self.state = ControllerState.from_json(adoption.record.state)
+        if generation := adoption.record.generation:
+            self._use_plan(generation.plan)
+            self._event_log.follow(self.spec, generation.plan, generation.workers)
+            self.checkpoints.continue_attempt(generation.attempt)
+        self._handover.continue_from(adoption, saved_step)
+        if not self.state.is_generation_running and self.state.phase != "stopping":
+            if generation:  # This lists the ranks' own state, which may be newer than a snapshot.
+                self._cluster.stop_generation()
+            self.spec.checkpoint_dir.retry.call(self.spec.checkpoint_dir.discard_staging_dirs)
+        self._cluster.monitor.ping(self.state.health.lost_nodes)
+        facts = adoption.epoch, adoption.pids, adoption.is_generation_whole
+        self.handle(events.Adopted(*facts, saved_step, history))
 
     def _raise_if_failed(self) -> None:
         if error := self.state.error:
@@ -123,11 +153,12 @@ class TrainController:
         }
         try:
             while self.state.phase != "finished":
+                self._cluster.check_in_charge()
                 if self._stop.inbox.take_saves():
                     self.handle(events.SaveRequested())
                 work_of_phase[self.state.phase]()
         except Exception as error:
-            if not self.state.error:
+            if not self.state.error or isinstance(error, TakenOver):
                 raise
             # The run is failing already, and this error must not hide the reason.
             self._event_log.notify(f"The state in memory could not be saved: {error}", "Failure")
@@ -172,8 +203,9 @@ class TrainController:
         if not self._cluster.group.is_running:
             self.handle(events.TrainingEnded())
             return
-        for report in self._cluster.group.poll():
+        for report in self._handover.unhandled(self._cluster.group.poll()):
             self.handle(report)
+        self._handover.acknowledge(self._cluster, self.state)
         self._check_stop()
         may_resize = self.state.is_generation_running and not self.state.request
         if may_resize and self._scaling.is_resize_check_due():
@@ -184,7 +216,8 @@ class TrainController:
     def _stop_generation(self) -> None:
         self._event_log.paused()
         failure, last_reports = self._cluster.stop_generation()
-        for report in last_reports:
+        self._cluster.check_in_charge()
+        for report in self._handover.unhandled(last_reports):
             self.handle(report)
         self.checkpoints.discard_attempt()
         if failure and failure.corruption and self.checkpoints.is_damaged(failure.corruption):
@@ -250,7 +283,8 @@ class TrainController:
             case actions.Notify(message, topic, kind, fields):
                 self._event_log.notify(message, topic, kind, **fields)
             case actions.Log(entry, is_shown):
-                self._event_log.log(entry, is_shown=is_shown)
+                if not isinstance(entry, reports.StepFinished) or self._handover.is_new(entry):
+                    self._event_log.log(entry, is_shown=is_shown)
             case actions.LogRestore():
                 self._event_log.restored(action)
             case failure_policy.DropNodes(silent_nodes):
@@ -272,10 +306,13 @@ class TrainController:
             case _:
                 assert_never(action)
 
-    def _start_generation(self, action: actions.StartGeneration) -> None:
-        plan = self._current_plan = action.plan
+    def _use_plan(self, plan: Plan) -> None:
+        self._current_plan = plan
         config = self._scaling.config = replan.with_precision(self.spec.config, plan.nodes)
         self.spec = replace(self.spec, config=config, kernels=plan.estimate.work.kernels)
+
+    def _start_generation(self, action: actions.StartGeneration) -> None:
+        self._use_plan(plan := action.plan)
         snapshot_nodes = self._scaling.snapshot_nodes(self.state, plan)
         workers = self._cluster.select_workers(self.spec, plan, snapshot_nodes)
         self._event_log.plan(self.spec, plan, workers)
@@ -289,8 +326,10 @@ class TrainController:
         spec = replace(self.spec, eval_history=history)
         request = TrainRequest(spec, origin, attempt, fits, action.last_save)
         request = replace(request, failures_in_a_row=self.state.failures_in_a_row)
-        self._cluster.train(replace(request, assignment=plan.assignment))
         ids, kinds = frozenset(n.id for n in plan.nodes), frozenset(n.gpu for n in plan.nodes)
         peak = plan.estimate.memory["peak"]
         active = ActivePlan(plan.layout, ids, kinds, peak, fits, action.from_memory)
+        # The generation is recorded first, so that no rank trains without the next driver knowing.
+        self._handover.begin(Generation(plan, workers, attempt))
         self.handle(events.GenerationStarted(active, history))
+        self._cluster.train(replace(request, assignment=plan.assignment))

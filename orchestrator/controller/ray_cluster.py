@@ -8,17 +8,28 @@ from typing import Any
 
 from orchestrator.cluster.nodes import discovery
 from orchestrator.cluster.nodes.monitor import NodeMonitor
-from orchestrator.cluster.nodes.profiler import HardwareProfiler
+from orchestrator.cluster.nodes.profiler import HardwareProfiler, Measurements
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
 from orchestrator.cluster.snapshots import recovery
 from orchestrator.cluster.worker_group import WorkerGroup
-from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
+from orchestrator.cluster.worker_pool import PoolRecord, WorkerHandle, WorkerPool
+from orchestrator.controller.handover import ControllerRecord
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.plan import Plan
 from orchestrator.protocol.reports import Report
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import Failure, TrainRequest
 from orchestrator.state.snapshot_index import DamagedCopy, SnapshotChunk, SnapshotManifest
+
+
+@dataclass(frozen=True)
+class DriverRecord:
+    """This is all that a driver leaves on the cluster for the next one."""
+
+    controller: ControllerRecord
+    pool: PoolRecord
+    measurements: Measurements
+    generation: int | None  # This is the pool's number for the controller's latest generation.
 
 
 @dataclass
@@ -29,8 +40,26 @@ class RayCluster:
     timeout_s: float
     _live_shards: Sequence[tuple[WorkerHandle, SnapshotChunk]] = ()
     _previous_group: WorkerGroup | None = None
+    _earlier_failure: Failure | None = None
+
+    def check_in_charge(self) -> None:
+        """Raises `TakenOver` if a later driver has the run."""
+        self.pool.launcher.check_in_charge()
+
+    def write_record(self, record: ControllerRecord) -> bool:
+        """Stores what the next driver needs. Returns False if Ray's head does not answer."""
+        generation = self._previous_group.generation if self._previous_group else None
+        whole = DriverRecord(record, self.pool.record(), self.profiler.measurements, generation)
+        return self.pool.launcher.write_record(whole)
+
+    def continue_with(self, group: WorkerGroup, failure: Failure | None) -> None:
+        """Takes on a dead driver's generation, which may have had a `failure` meanwhile."""
+        self.group = self._previous_group = group
+        self._snapshot_nodes: Sequence[str] = list(self.pool.stores.actors)
+        self._earlier_failure = failure
 
     def request_gpus(self, gpus: int) -> None:
+        self.pool.launcher.check_in_charge(before_change=True)
         discovery.request_gpus(gpus)
 
     def start_workers(self, plan: Plan, snapshot_nodes: Sequence[str]) -> None:
@@ -84,7 +113,8 @@ class RayCluster:
         """Stops every rank, and kills stuck ones. Returns the failure and the unread reports."""
         failure, reports = self.group.shutdown(), self.group.last_reports()
         self._live_shards = self.group.live_shards()
-        return failure, reports
+        earlier, self._earlier_failure = self._earlier_failure, None
+        return earlier or failure, reports
 
     def collect_snapshot(self, max_step: int) -> SnapshotManifest | None:
         """Finds the newest complete state in memory, and makes sure that the stores have it."""

@@ -13,11 +13,22 @@ from strategies import UserError
 SUFFIXES = {"run.dir": "", "checkpoint.dir": "-checkpoints"}  # The two may be the same folder.
 
 
+class TakenOver(RunFailed):
+    """Another driver has this run now. This one must exit, and leave its files and actors alone."""
+
+    def __init__(self, folder: object) -> None:
+        super().__init__(
+            f"Another driver has taken the run in {folder} over, so this one ends and leaves the "
+            "workers to it."
+        )
+
+
 class Claims:
     """These are the locks that a driver holds. A command that only reads a run has none."""
 
     def __init__(self) -> None:
         self._locks: dict[FolderLock, str] = {}
+        self._taken_over: Path | None = None
 
     def __bool__(self) -> bool:
         return bool(self._locks)
@@ -48,20 +59,30 @@ class Claims:
         """Makes and locks again each folder that was moved or removed.
 
         Raises `RunFailed` if another run has taken its place, so that run's files are left alone.
+        That error is `TakenOver` if the other driver has resumed this same run.
         """
+        if self._taken_over:
+            raise TakenOver(self._taken_over)
         for lock, key in list(self._locks.items()):
             try:
-                if lock.acquire() and key == "run.dir" and _is_another_run(lock.folder, run_id):
+                if (
+                    lock.acquire()
+                    and key == "run.dir"
+                    and _id_in(lock.folder) not in (None, run_id)
+                ):
                     lock.release()
                     raise Locked
             except Locked:
+                if key == "run.dir" and _id_in(lock.folder) == run_id:
+                    self._taken_over = lock.folder
+                    raise TakenOver(lock.folder) from None
                 raise RunFailed(
                     f"Another driver has taken {lock.folder} over, so this one cannot save. If "
                     "you moved this run's folder, resume the run from its new place."
                 ) from None
 
 
-def _is_another_run(folder: Path, run_id: str) -> bool:
+def _id_in(folder: Path) -> str | None:
     with suppress(UserError):
-        return bool(read_metadata(folder)["id"] != run_id)
-    return False
+        return str(read_metadata(folder)["id"])
+    return None

@@ -22,7 +22,7 @@ from orchestrator.config.ray_job import persistent_folder
 from orchestrator.config.saved import RUN_MARKER, SAVED_CONFIG
 from orchestrator.config.schema import Config
 from orchestrator.config.values import Values, with_overrides
-from orchestrator.record.claim import Claims
+from orchestrator.record.claim import Claims, TakenOver
 from orchestrator.record.location import check_new_run_dir, check_nothing_is_overwritten
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, Line, append_line, read_lines
 from orchestrator.record.publish import publish, write_atomically
@@ -51,6 +51,8 @@ class RunFolder:
         """The content of run.json."""
         self.unless_begun = ExitStack()
         """Its callbacks remove what this command has made, if it ends before the run begins."""
+        self.fence: Callable[[], None] = lambda: None
+        """Each write first calls this, which raises `TakenOver` if a later driver has the run."""
         self._claims = Claims()
         self._was_restored = False
         self._unwritten: deque[Callable[[], None]] = deque()
@@ -161,6 +163,7 @@ class RunFolder:
     def reclaim(self) -> None:
         """Makes the driver's folder again if it was moved or removed. See `Claims.renew`."""
         with self._writing:
+            self.fence()
             self._claims.renew(self.run_id)
             if self._claims and self.saved_config:
                 for name, text in (
@@ -170,6 +173,15 @@ class RunFolder:
                     if not (self.path / name).exists():
                         write_atomically(self.path / name, text())
                         self._was_restored = True
+
+    def check_not_taken_over(self) -> None:
+        """Raises `TakenOver` if another driver has this run. The next save reports other errors."""
+        try:
+            self.reclaim()
+        except TakenOver:
+            raise
+        except (OSError, RunFailed):
+            pass
 
     def restore_if_missing(self) -> bool:
         """Calls `reclaim`, and returns whether the folder was made again since the last call."""
@@ -216,6 +228,11 @@ class RunFolder:
         """Returns the path of the last checkpoint in the event log, even if it no longer exists."""
         lines = self.lines(EVENTS, '"kind": "checkpoint"')
         return str(lines[-1].get("path", "a checkpoint")) if lines else None
+
+    def last_epoch(self) -> int:
+        """Returns the highest epoch that a driver has logged, or 0."""
+        epochs = (line.get("epoch") for line in self.lines(EVENTS, '"epoch": '))
+        return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
 
     def lines(self, name: str, containing: str = "") -> list[Line]:
         """Returns the intact lines of a log that contain the given text."""

@@ -59,7 +59,7 @@ def test_a_job_gets_this_machines_values_and_its_command_has_no_secret(sent, mon
     assert "HUSH" not in f"{command} {environment} {capsys.readouterr()}"
     assert "train.steps=7" in command and not list(Path("job").rglob("notes.txt"))
 
-    job = [sys.executable, "-c", LOAD, *shlex.split(command)[4:]]
+    job = [sys.executable, "-c", LOAD, *shlex.split(command)[8:]]
     found = subprocess.run(job, cwd="job", env={}, capture_output=True, text=True, check=False)
     assert found.stdout.split() == [URL, f"{URL}2", "1e3${x}", "64", "2", "64", "7"], found.stderr
 
@@ -82,7 +82,7 @@ def test_a_job_gets_the_keys_and_the_inputs_of_a_config_file(sent, monkeypatch):
     ((command, environment),) = sent
     assert environment["HF_TOKEN"] == "HUSH" and "HUSH" not in command
     assert not [file for file in Path("job").rglob("*.yaml") if "HUSH" in file.read_text()]
-    job = [sys.executable, *shlex.split(command)[2:], "--cfg", "job"]
+    job = [sys.executable, *shlex.split(command)[6:], "--cfg", "job"]
     found = subprocess.run(job, cwd="job", env={}, capture_output=True, text=True, check=True)
     c = yaml.safe_load(found.stdout)
     assert (c["strategy"]["zero"], c["optim"]["lr"], c["train"]["steps"]) == (1, 1e-4, 7)

@@ -128,6 +128,16 @@ class FakeCluster:
         self.pinged -= answered
         return sorted(answered)
 
+    def check_in_charge(self):
+        return
+
+    def write_record(self, record):
+        self.record = record
+        return True
+
+    def acknowledge(self, count):
+        self.acknowledged = count
+
     def request_gpus(self, gpus):
         self.gpu_requests.append(gpus)
 

@@ -25,9 +25,15 @@ def _ping() -> None:
 class NodeMonitor:
     """This class keeps `resources` up to date. `reserved()` counts this run's GPUs on each node."""
 
-    def __init__(self, discovery: NodeDiscovery, reserved: Callable[[], Mapping[str, int]]) -> None:
+    def __init__(
+        self,
+        discovery: NodeDiscovery,
+        reserved: Callable[[], Mapping[str, int]],
+        *,
+        is_start: bool = True,
+    ) -> None:
         self._discovery, self._reserved = discovery, reserved
-        self.resources = discovery.validate(reserved())
+        self.resources = (discovery.validate if is_start else discovery.refresh)(reserved())
         """This is about a second old, or older while a new node is being measured."""
         self._draining: set[str] = set()
         self._draining_read_at = -REFRESH_SECONDS

@@ -11,6 +11,7 @@ from strategies import Layout
 
 TIMEOUT_SECONDS = 120
 VIRTUAL_RANKS_ON_A_NODE = 2
+Measurements = tuple[dict[str, dict[str, float]], set[str]]
 
 
 class HardwareProfiler:
@@ -26,6 +27,16 @@ class HardwareProfiler:
         self._speeds: dict[str, dict[str, float]] = {}
         self._paired: set[str] = set()
         """These kinds of GPU were probed together with a second node, so their network is known."""
+
+    @property
+    def measurements(self) -> Measurements:
+        """Returns a copy of what is known. A driver that adopts the run sets it again."""
+        return dict(self._speeds), set(self._paired)
+
+    @measurements.setter
+    def measurements(self, known: Measurements) -> None:
+        self._pool = None  # Its workers are training, so they cannot run a probe.
+        self._speeds, self._paired = known
 
     def profile(self, nodes: Sequence[Node]) -> list[Node]:
         """Returns the nodes with their speeds set, as far as their free GPUs can be measured."""

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent import futures
-from itertools import count
 from math import prod
 from typing import Any
 
@@ -13,8 +12,11 @@ import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
-from orchestrator.cluster.actors import START_SECONDS, finished, on_node, results_by
+from orchestrator.cluster.actors import START_SECONDS, finished, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
+from orchestrator.cluster.launcher import Launcher
+from orchestrator.cluster.lease import LeaseTerms
+from orchestrator.cluster.run_actor import RunActor
 from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, SnapshotRefused
 from orchestrator.state.snapshot_checksums import block_checksums, is_intact
 from orchestrator.state.snapshot_index import (
@@ -38,16 +40,19 @@ FULL_STORE_REMEDY = (
 )
 
 
-class SnapshotStoreActor:
+class SnapshotStoreActor(RunActor):
     """This actor stores chunks. A chunk is one rank's part of a snapshot: an array per shard."""
 
-    def __init__(self) -> None:
+    THREADS = THREADS
+
+    def __init__(self, terms: LeaseTerms | None = None) -> None:
         # An object reference dies with the worker that created it. So this holds the arrays
         # themselves, which stops Ray from evicting them from this node's object store.
         self._chunks: dict[str, tuple[SnapshotChunk, Arrays]] = {}
         self._checksums: dict[str, Checksums] = {}
         self._damaged: set[str] = set()  # These chunks are no longer listed, and no longer read.
         self._unreported_damage: dict[str, tuple[int, str]] = {}
+        super().__init__(terms)
 
     def __repr__(self) -> str:
         return "Snapshot store"
@@ -108,9 +113,8 @@ class SnapshotStoreActor:
 
 
 class SnapshotStores:
-    def __init__(self, prefix: str) -> None:
-        self._names = (f"{prefix}/snapshots-{number}" for number in count())
-        self._actor_class: Any = ray.remote(max_concurrency=THREADS)(SnapshotStoreActor)
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self.actors: dict[str, Any] = {}
         """This maps a node's id to its actor."""
         self._starting: Heartbeats[str] = Heartbeats(START_SECONDS)
@@ -118,8 +122,7 @@ class SnapshotStores:
     def ensure(self, nodes: Iterable[str]) -> None:
         for node in nodes:
             if node not in self.actors:
-                options = self._actor_class.options(name=next(self._names), **on_node(node))
-                self.actors[node] = options.remote()
+                self.actors[node] = self._launcher.start(SnapshotStoreActor, "snapshots", node)
                 self._starting.beat({node: self.actors[node]})
 
     def started(self) -> dict[str, Any]:
@@ -149,7 +152,7 @@ class SnapshotStores:
     def kill(self, nodes: Collection[str]) -> None:
         self._starting.forget(nodes)
         for node in self.actors.keys() & set(nodes):
-            ray.kill(self.actors.pop(node))
+            self._launcher.kill(self.actors.pop(node))
 
 
 def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted) -> Iterator[Any]:

@@ -61,7 +61,6 @@ def build_spec(
         check_file_is_free(config, folder)
     checkpoint_dir = open_checkpoint_dir(config, folder)
     checkpoint_dir.check_names_are_free()
-    checkpoint_dir.discard_staging_dirs()  # A driver that was killed may have left some.
     weights = initial_weights_of(config, model, folder, checkpoint_dir)
     has_checkpoint = bool(checkpoint_dir.latest())
     weights = pin_base_model(weights, model, folder.metadata, has_checkpoint=has_checkpoint)
