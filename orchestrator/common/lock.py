@@ -168,7 +168,7 @@ class _Lease:
 
     def is_held(self) -> bool:
         """Raises `Locked` if another process has taken the lease over."""
-        if self._has_stood_still():
+        if _may_have_expired(self._sleeps_since):
             self._check_and_renew()
         if self._taken_by:
             raise _locked_by(self._taken_by)
@@ -195,14 +195,9 @@ class _Lease:
         while not self._taken_by and not self._released.wait(LEASE_RENEWAL_SECONDS):
             self._check_and_renew()
 
-    def _has_stood_still(self) -> bool:
-        """Returns whether this process was paused for so long that its lease may have expired."""
-        limit = (LEASE_TIMEOUT_RENEWALS - 1) * LEASE_RENEWAL_SECONDS
-        return time.monotonic() - self._sleeps_since > limit
-
     def _check_and_renew(self) -> None:
         with self._writing:
-            was_paused = self._has_stood_still()
+            was_paused, started = _may_have_expired(self._sleeps_since), time.monotonic()
             if not was_paused:  # A slow store is no pause, and must not hold up other threads.
                 self._sleeps_since = inf
             with suppress(Exception):  # The next renewal tries again.
@@ -211,7 +206,9 @@ class _Lease:
                     self._taken_by = seen
                 elif seen is None and was_paused and self._path.parent.exists():
                     self._taken_by = {"driver": None}  # The other process has come and gone.
-                elif not self._released.is_set() and (seen is not None or is_url(str(self._path))):
+                elif self._released.is_set() or _may_have_expired(started):
+                    pass  # What was read may be out of date, so it is read again before a write.
+                elif seen is not None or is_url(str(self._path)):
                     self._renew()
             self._sleeps_since = time.monotonic()
 
@@ -227,6 +224,11 @@ class _Lease:
             return None
         except (ValueError, TypeError):
             return {}
+
+
+def _may_have_expired(since: float) -> bool:
+    """Returns whether a lease may have expired if its holder has done nothing `since` then."""
+    return time.monotonic() - since > (LEASE_TIMEOUT_RENEWALS - 1) * LEASE_RENEWAL_SECONDS
 
 
 def _place() -> str:

@@ -32,7 +32,7 @@ class ScalingPolicy:
         self._pool, self._monitor = cluster.pool, cluster.monitor
         self._cached_replan = lru_cache(maxsize=4)(self._replan)
         self.target: Plan | None = None  # This is the next plan, while its workers start up.
-        self._planned_at = self._checked_at = -inf
+        self._planned_at, self._checked_at = clock.now(), -inf
         self._gpus_needed = self._gpus_requested = 0
 
     def poll_startup(self, state: ControllerState) -> list[events.Event]:
