@@ -71,8 +71,8 @@ class Worker:
     def __init__(self, world: "World") -> None:
         self._world = world
 
-    def pid(self) -> int:
-        return 1
+    def identify(self) -> tuple[int, str]:
+        return 1, "0"
 
     def listen(self) -> str:
         return "nowhere"

@@ -8,7 +8,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from math import inf
 from pathlib import PurePosixPath
@@ -155,8 +154,7 @@ class DetachedLauncher(Launcher):
 
     def adopt(self, timeout_s: float) -> dict[str, list[FencedHandle]] | None:
         """Takes over the actors that answer in time, by role. Returns None if one is saving."""
-        assert self._terms
-        actors, answers = self._renew_all(self._terms, timeout_s)
+        actors, answers = self._ask_all("renew", timeout_s)
         if not all(answers.values()):
             return None
         self._owns_all, by_role = True, defaultdict(list)
@@ -166,12 +164,11 @@ class DetachedLauncher(Launcher):
         return by_role
 
     def retire(self, timeout_s: float) -> None:
-        """Lets the leases of earlier drivers' actors expire, and waits while those save."""
-        assert self._terms
+        """Has the actors of earlier drivers save and exit, and waits for that."""
         for name, actor in self._find().items():
             if f"/{self._folder.run_id}_" not in name:  # Its run never began, or has been removed.
                 self.kill(actor)
-        self._renew_all(replace(self._terms, timeout_s=lease.RENEW_SECONDS), timeout_s)
+        self._ask_all("retire", timeout_s)
         self._wait_until_none(lease.SAVE_SECONDS)
         self._kill_all()
         self._owns_all = True
@@ -183,12 +180,12 @@ class DetachedLauncher(Launcher):
                 actors[name] = FencedHandle(ray.get_actor(name, self._namespace), self.epoch)
         return actors
 
-    def _renew_all(
-        self, terms: LeaseTerms, timeout_s: float
+    def _ask_all(
+        self, method: str, timeout_s: float
     ) -> tuple[dict[str, FencedHandle], dict[str, bool]]:
-        """Returns the actors that answer, and their answers. It kills the others."""
-        actors = self._find()
-        calls = {name: actor.plain_handle.renew.remote(terms) for name, actor in actors.items()}
+        """Sends this driver's terms. Returns the actors that answer, and kills the others."""
+        actors, terms = self._find(), self._terms
+        calls = {name: getattr(actors[name].plain_handle, method).remote(terms) for name in actors}
         deadline, answers = time.monotonic() + timeout_s, {}
         while calls and time.monotonic() < deadline:
             ended = {name: calls.pop(name) for name in finished(calls, lease.RENEW_SECONDS)}

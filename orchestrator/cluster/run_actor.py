@@ -44,6 +44,13 @@ class RunActor:
             self._changed.notify_all()
             return self._lease.renew(terms)
 
+    def retire(self, terms: LeaseTerms) -> bool:
+        """Makes the actor save and exit, for a driver that cannot adopt it."""
+        assert self._lease
+        if is_accepted := self.renew(terms):
+            self._lease.expire("a new driver could not adopt them")
+        return is_accepted
+
     def deliver(self, epoch: int, method: str, *args: Any, **keywords: Any) -> Any:
         """Calls one of this actor's methods for the driver with this epoch."""
         self._check_epoch(epoch)

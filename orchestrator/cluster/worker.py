@@ -46,6 +46,7 @@ class WorkerStatus(NamedTuple):
     node: Node
     label: str
     pid: int
+    gpu: str
     warmth: Literal["cold", "warm", "quarantined"]
     generation: int  # This is the latest generation in which it has begun to work.
     is_busy: bool  # This is true until that work has returned.
@@ -82,8 +83,9 @@ class Worker(RunActor):
         """Returns the dashboard's label. Ray reads it only once, so the rank is in task names."""
         return getattr(self, "_label", "Worker")
 
-    def pid(self) -> int:
-        return os.getpid()
+    def identify(self) -> tuple[int, str]:
+        """Returns the process id, and Ray's id of the GPU. A virtual GPU may have no such id."""
+        return os.getpid(), next(map(str, ray.get_gpu_ids()), f"process-{os.getpid()}")
 
     def status(self) -> WorkerStatus:
         warmth: Literal["cold", "warm", "quarantined"] = "cold"
@@ -92,7 +94,7 @@ class Worker(RunActor):
             warmth = outcome if outcome == "quarantined" else "cold" if outcome else "warm"
         is_busy = bool(self._work and not self._work.done())
         work = self._generation, is_busy, self._reports.acknowledged
-        return WorkerStatus(self._node, self._label, os.getpid(), warmth, *work)
+        return WorkerStatus(self._node, self._label, *self.identify(), warmth, *work)
 
     def warm_up(
         self,

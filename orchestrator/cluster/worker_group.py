@@ -64,9 +64,10 @@ class WorkerGroup:
         self._health.observe([StepFinished({"step_seconds": seconds})])
 
     def workers(self) -> list[dict[str, Any]]:
-        """Returns each rank's node, process id and place in the layout, for the `plan` event."""
+        """Returns each rank's node, process, GPU and place in the layout, for the `plan` event."""
         return [
             {"rank": rank, "node": handle.node.id, "host": handle.node.host, "pid": handle.pid}
+            | {"gpu": handle.gpu}
             | self._layout.position(rank)._asdict()
             for rank, handle in enumerate(self.handles)
         ]

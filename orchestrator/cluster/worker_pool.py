@@ -36,9 +36,10 @@ class WorkerHandle:
     node: Node
     actor: Any
     pending_call: Any
-    """This is first the call to `pid`, then the call to `warm_up`, and None once that has ended."""
+    """This is first the call to `identify`, then that to `warm_up`, and None once that has ended."""
     label: str = "Worker"
     pid: int | None = None
+    gpu: str | None = None
     started_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -100,9 +101,10 @@ class WorkerPool:
         answers, found = results_by(calls, time.monotonic() + timeout_s), {}
         for actor in calls:
             if isinstance(status := answers.get(actor), WorkerStatus):
-                first_call = actor.pid.remote() if status.warmth == "cold" else None
+                first_call = actor.identify.remote() if status.warmth == "cold" else None
                 handle = WorkerHandle(status.node, actor, first_call, status.label)
-                handle.pid = None if first_call else status.pid
+                if not first_call:
+                    handle.pid, handle.gpu = status.pid, status.gpu
                 is_placeholder = status.warmth == "quarantined"
                 (self._placeholders if is_placeholder else self.handles).append(handle)
                 self.files.expect(handle.node.id)
@@ -130,7 +132,9 @@ class WorkerPool:
         return Counter(handle.node.id for handle in (*self.handles, *self._placeholders))
 
     def quarantine(self, node_id: str, gpu: str) -> None:
+        """Keeps later workers off this GPU, and kills the worker that has it now, if any."""
         self._quarantined[node_id].add(gpu)
+        self.kill([h for h in self.handles if (h.node.id, h.gpu) == (node_id, gpu)])
 
     def can_run(self, nodes: Sequence[Node]) -> bool:
         """Returns whether there is a warm worker for each rank."""
@@ -148,7 +152,7 @@ class WorkerPool:
     def _start_worker(self, node: Node, label: str, gpus: int) -> None:
         args = node, label, self.files.token
         actor = self.launcher.start(Worker, "worker", node.id, *args, num_gpus=gpus)
-        self.handles.append(WorkerHandle(node, actor, actor.pid.remote(), label))
+        self.handles.append(WorkerHandle(node, actor, actor.identify.remote(), label))
 
     def ensure_ready(self, nodes: Sequence[Node]) -> Failure | None:
         """Starts the missing workers, and waits until all are warm or one has failed."""
@@ -194,7 +198,7 @@ class WorkerPool:
         except RayError as error:
             return _not_started(handle, death_reason(error))
         if handle.pid is None:
-            handle.pid = answer
+            handle.pid, handle.gpu = answer
             self.files.expect(handle.node.id)
             handle.pending_call = handle.actor.warm_up.options(name="warming up").remote(
                 handle.node.virtual, self._spec, self.synced_dirs, self._quarantined[handle.node.id]

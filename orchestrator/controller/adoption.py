@@ -14,8 +14,9 @@ def adopt(run: Transition, event: events.Adopted) -> None:
     if state.saved_step != event.saved_step:
         state.saved_step, state.saved_at = event.saved_step, run.now
     state.history, state.max_step = event.history, max(state.max_step, event.saved_step)
-    # A stop or a reason to give up ended one command. The user has given a new one since.
-    state.error, state.stop_requested = None, False
+    # Requests, and a reason to give up, belong to one command. The user has given a new one since.
+    state.error, state.stop_requested, state.request = None, False, None
+    state.save_wanted, state.is_save_asked = None, False
     state.waiting_since, state.waiting_message, state.saves_failing_since = None, "", None
     if state.is_generation_running and not event.is_generation_whole:
         run.end_training()

@@ -13,7 +13,9 @@ from orchestrator.config.values import to_values
 from orchestrator.controller.best import FINGERPRINT_LENGTH
 from orchestrator.protocol.spec import TrainSpec
 
-DRIVERS_KEYS = re.compile(r"(run|submit|export)\..*|train\.max_minutes|cluster\.address")
+DRIVERS_KEYS = re.compile(
+    r"(run|submit|export)\..*|train\.max_minutes|cluster\.address|log\.webhook"
+)
 """These keys affect neither the workers nor the controller's state."""
 PATH_KEYS = ("data.eval_path", "data.cache_dir", "cluster.catalogue")
 """A run keeps a copy of these files, and a job has its own, so equal files have different paths."""
