@@ -36,7 +36,7 @@ class WorkerHandle:
     node: Node
     actor: Any
     pending_call: Any
-    """This is first the call to `identify`, then that to `warm_up`, and None once that has ended."""
+    """This is the call to `identify`, then that to `warm_up`, and None once that has ended."""
     label: str = "Worker"
     pid: int | None = None
     gpu: str | None = None

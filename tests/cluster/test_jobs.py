@@ -54,7 +54,7 @@ def our_metrics(cluster):
     return {name: float(value) for name, value in found}
 
 
-def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_path, undisturbed):
+def test_the_main_job_is_submitted_watched_killed_stopped_and_resubmitted(cluster, tmp_path, undisturbed):
     folder, work = tmp_path / "run", tmp_path / "work"
     work.mkdir()
     shutil.copy(paced.__file__, work / "mine.py")
@@ -103,6 +103,11 @@ def test_the_main_job_is_submitted_watched_stopped_and_resubmitted(cluster, tmp_
         assert (metrics["gpus"], metrics["recoveries"]) == (2, 0) and 0 < metrics["goodput"] < 1
         assert all(map(is_loopback, addresses_of(psutil.Process().children(recursive=True))))
         wait_until((folder / "report.html").exists, "a report of the running run")
+
+        os.kill(json.loads((folder / ".driver.json").read_text())["pid"], signal.SIGKILL)
+        assert sorted(run.event("adopted")["pids"]) == sorted(assignments.values())
+        run.step(len(curve(folder)) + 2)
+        assert "It is started again (restart 1 of 3)" in run.output
 
         get_json(cluster, f"/api/jobs/{job['submission_id']}/stop", b"")
         run.ends_with(128 + signal.SIGTERM)
