@@ -7,7 +7,7 @@ the stored metrics.jsonl. The next driver reads all three, and logs each step on
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +15,7 @@ from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.state import ControllerState
 from orchestrator.planner.plan import Plan
+from orchestrator.planner.shape import Workload
 from orchestrator.protocol.reports import CheckpointWritten, Report, StepFinished
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES
 from orchestrator.record.result import RunFailed
@@ -30,6 +31,10 @@ class Generation(NamedTuple):
     plan: Plan
     workers: list[dict[str, Any]]  # These describe the ranks, as in the `plan` event.
     attempt: str
+
+    def plan_for(self, work: Workload) -> Plan:
+        """Returns the plan, with the parity check that a recorded plan lacks."""
+        return _with_check(self.plan, work.unsupported_reason)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Handover:
         self._acknowledged_at = -inf
 
     def begin(self, generation: Generation) -> None:
-        self._generation = generation
+        self._generation = generation._replace(plan=_with_check(generation.plan, None))
         self._handled = self._handled_before_adoption = self._saved_at_adoption = 0
 
     def continue_from(self, adoption: Adoption, saved_step: int) -> None:
@@ -125,6 +130,15 @@ class Handover:
         with suppress(OSError, RunFailed):  # The disk is full, and the next checkpoint says so.
             folder.flush()
             uploads.add(upload_and_acknowledge)
+
+
+def _with_check(plan: Plan, check: Any) -> Plan:
+    """Replaces the workload's parity check, which holds a model and cannot be pickled."""
+    first, *others = (
+        replace(estimate, work=replace(estimate.work, unsupported_reason=check))
+        for estimate in (plan.estimate, *plan.runners_up)
+    )
+    return replace(plan, estimate=first, runners_up=tuple(others))
 
 
 def _identity(metrics: dict[str, Any]) -> tuple[int, float]:

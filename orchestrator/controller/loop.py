@@ -90,7 +90,7 @@ class TrainController:
         self._is_running = True
         try:
             if adoption:
-                self._adopt(adoption)
+                self._adopt(adoption, work)
             self._run_phases()
         except TakenOver:
             raise
@@ -121,13 +121,13 @@ class TrainController:
         if self._is_running and not isinstance(event, reports.StepFinished):
             self._handover.write(self._cluster, self.state)
 
-    def _adopt(self, adoption: Adoption) -> None:
+    def _adopt(self, adoption: Adoption, work: Workload) -> None:
         """Continues from a dead driver's record. The present state describes the run's folder."""
         saved_step, history = self.state.saved_step, self.state.history
         self.state = ControllerState.from_json(adoption.record.state)
         if generation := adoption.record.generation:
-            self._use_plan(generation.plan)
-            self._event_log.follow(self.spec, generation.plan, generation.workers)
+            self._use_plan(plan := generation.plan_for(work))
+            self._event_log.follow(self.spec, plan, generation.workers)
             self.checkpoints.continue_attempt(generation.attempt)
         self._handover.continue_from(adoption, saved_step)
         if not self.state.is_generation_running and self.state.phase != "stopping":

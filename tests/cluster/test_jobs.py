@@ -54,7 +54,9 @@ def our_metrics(cluster):
     return {name: float(value) for name, value in found}
 
 
-def test_the_main_job_is_submitted_watched_killed_stopped_and_resubmitted(cluster, tmp_path, undisturbed):
+def test_the_main_job_is_submitted_watched_killed_stopped_and_resubmitted(
+    cluster, tmp_path, undisturbed
+):
     folder, work = tmp_path / "run", tmp_path / "work"
     work.mkdir()
     shutil.copy(paced.__file__, work / "mine.py")

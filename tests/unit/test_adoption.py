@@ -1,6 +1,7 @@
 """Drivers are killed on the fake cluster, and the next one goes on from the dead one's record."""
 
 import errno
+import pickle
 import signal
 from contextlib import suppress
 from functools import cache, partial
@@ -62,7 +63,9 @@ class LastingCluster(FakeCluster):
         self.received = self.acknowledged
         pids = [worker.pid for worker in self.workers]
         is_whole = self.has_begun and all(rank in self.workers for rank in self.ranks)
-        return Adoption(self.record, 2, pids, is_whole, self.acknowledged)
+        return Adoption(
+            pickle.loads(pickle.dumps(self.record)), 2, pids, is_whole, self.acknowledged
+        )
 
 
 @pytest.fixture(autouse=True)
