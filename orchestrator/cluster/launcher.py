@@ -186,7 +186,7 @@ class DetachedLauncher(Launcher):
         """Sends this driver's terms. Returns the actors that answer, and kills the others."""
         actors, terms = self._find(), self._terms
         calls = {name: getattr(actors[name].plain_handle, method).remote(terms) for name in actors}
-        deadline, answers = time.monotonic() + timeout_s, {}
+        deadline, answers = time.monotonic() + timeout_s, dict[str, bool]()
         while calls and time.monotonic() < deadline:
             ended = {name: calls.pop(name) for name in finished(calls, lease.RENEW_SECONDS)}
             answers |= results_by(ended, 0)

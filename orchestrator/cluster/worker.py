@@ -93,8 +93,8 @@ class Worker(RunActor):
             outcome = self._warming.result()
             warmth = outcome if outcome == "quarantined" else "cold" if outcome else "warm"
         is_busy = bool(self._work and not self._work.done())
-        work = self._generation, is_busy, self._reports.acknowledged
-        return WorkerStatus(self._node, self._label, *self.identify(), warmth, *work)
+        (pid, gpu), work = self.identify(), (self._generation, is_busy, self._reports.acknowledged)
+        return WorkerStatus(self._node, self._label, pid, gpu, warmth, *work)
 
     def warm_up(
         self,
