@@ -13,7 +13,7 @@ from orchestrator.cluster.actors import finished, results_by
 from orchestrator.cluster.health import POLL_SECONDS, HealthMonitor
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.planner.hardware import Node
-from orchestrator.protocol.reports import Report, StepFinished
+from orchestrator.protocol.reports import Report
 from orchestrator.protocol.worker import Failure, RankAssignment, TrainRequest, WorkerResult
 from orchestrator.state.snapshot_index import SnapshotChunk
 from strategies import Layout
@@ -59,9 +59,9 @@ class WorkerGroup:
         if adopted:
             self._running = {h: h.actor.result.remote(self.generation) for h in self.handles}
 
-    def expect_steps_of(self, seconds: float) -> None:
-        """Tells an adopted group how long a step takes, so that a slow one is not called a hang."""
-        self._health.observe([StepFinished({"step_seconds": seconds})])
+    def set_patience(self, step_seconds: float, failures_in_a_row: int) -> None:
+        """Gives an adopted group the figures from which its time limits follow."""
+        self._health.longest_step, self._health.failures_in_a_row = step_seconds, failures_in_a_row
 
     def workers(self) -> list[dict[str, Any]]:
         """Returns each rank's node, process, GPU and place in the layout, for the `plan` event."""

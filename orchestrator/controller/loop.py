@@ -295,8 +295,8 @@ class TrainController:
             case guards.Spike():
                 self._spike_log.write(self.spec, action)
             case guards.Miscomputed() | guards.StateSpoiled():
-                gpus = tuple(map(RankGpu.of, self._event_log.workers))
-                self.handle(events.CorruptionFound(action, gpus))
+                ranks = tuple(map(RankGpu.of, self._event_log.workers))
+                self.handle(events.CorruptionFound(action, ranks))
             case actions.RollBack(good_step, keeps_snapshot):
                 if not keeps_snapshot:
                     self._cluster.discard_snapshots()

@@ -73,7 +73,8 @@ def _with_ranks(
     acknowledged = workers[living[0]].acknowledged if has_begun[0] else 0
     running = RunningGeneration(number, living, acknowledged)
     group = WorkerGroup(pool, generation.plan.layout, generation.plan.nodes, timeout_s, running)
-    group.expect_steps_of(ControllerState.from_json(adoption.record.state).step_seconds)
+    state = ControllerState.from_json(adoption.record.state)
+    group.set_patience(state.step_seconds, state.failures_in_a_row)
     failure = None
     if lost := [rank for rank, handle in enumerate(ranks) if not handle]:
         detail = f"The run lost {numbered('rank', lost)} while it had no driver."
