@@ -27,6 +27,8 @@ from unittest.mock import patch
 
 import psutil
 
+from tests.support.namespaces import join
+
 HOOK = str(Path(__file__).with_name("fork_hook"))
 POLL_SECONDS = 0.05
 READ_AT_IMPORT = {
@@ -162,6 +164,7 @@ def _serve(listener):
                 if not (pid := os.fork()):
                     for other in (listener, connection, *(fork.connection for fork in forks)):
                         other.close()
+                    join(proxy)  # The proxy may be on one of the tests' hosts.
                     return streams, *request
                 forks.append(Fork(pid, proxy, parent, connection))
                 connection.sendall(b"%10d" % pid)

@@ -10,10 +10,11 @@ from orchestrator.common.storage import as_path
 
 
 class S3Server:
-    port = 0
+    def __init__(self, address="127.0.0.1"):
+        self.address, self.port = address, 0
 
     def start(self):
-        self._server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self._server = ThreadedMotoServer(self.address, self.port, verbose=False)
         self._server.start()
         self.port = self._server.get_host_and_port()[1]
 
