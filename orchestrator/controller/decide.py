@@ -11,7 +11,7 @@ import signal
 from dataclasses import replace
 from typing import assert_never
 
-from orchestrator.controller import actions, adoption, best, corruption, events, watchers
+from orchestrator.controller import actions, adoption, best, corruption, events, partition, watchers
 from orchestrator.controller import failure_policy as policy
 from orchestrator.controller.actions import Action, Log, Notify
 from orchestrator.controller.replan import with_changes_noted
@@ -56,6 +56,8 @@ def _handle(run: Transition, event: events.Event) -> None:
             if policy.may_readmit(state, node):
                 state.health.quarantined_until.pop(node, None)
                 state.health.lost_nodes -= {node}
+        case events.LinksProbed():
+            partition.on_probe(run, event)
         case events.GenerationStarted(active, history):
             state.history = history or state.history
             state.phase, state.plan, state.generation = "starting", active, state.generation + 1

@@ -1,9 +1,11 @@
 """Events tell `decide` what has happened. The reports of rank 0 are events too."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from orchestrator.controller.check_history import RankGpu
 from orchestrator.controller.state import ActivePlan, GiveUp
+from orchestrator.planner.hardware import Node
 from orchestrator.planner.plan import Plan
 from orchestrator.protocol.guards import Miscomputed, StateSpoiled
 from orchestrator.protocol.reports import Report
@@ -30,6 +32,12 @@ class WorkerStartFailed(NamedTuple):
 
 class SilentNodeAnswered(NamedTuple):
     node: str
+
+
+class LinksProbed(NamedTuple):
+    nodes: Mapping[str, Node]  # These nodes were asked to probe each other.
+    unreachable: Mapping[str, frozenset[str]]  # This has an entry for each node that answered.
+    state_held: Mapping[str, int] = {}  # A node has this many elements of the newest state.
 
 
 class ResizeWanted(NamedTuple):
@@ -107,7 +115,9 @@ class TokensRepaired:
     """The token caches are intact, and every node has them."""
 
 
-ScalingEvent = PlanFound | NoPlanFits | WorkerStartFailed | SilentNodeAnswered | ResizeWanted
+ScalingEvent = (
+    PlanFound | NoPlanFits | WorkerStartFailed | SilentNodeAnswered | LinksProbed | ResizeWanted
+)
 GenerationEvent = GenerationStarted | Report | StopRequested | TrainingEnded | GenerationStopped
 StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
 TokenEvent = TokensDamaged | TokensRepaired

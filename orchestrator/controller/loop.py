@@ -228,12 +228,14 @@ class TrainController:
             failure = None
         if failure and failure.cause == "damaged_snapshot":  # `_collect_snapshot` reports this.
             failure = None
+        failure = self._scaling.links.diagnose(self.state, failure, self.handle)
         if failure:
             self._scaling.target = None
         self._check_stop()
         self.handle(events.GenerationStopped(failure))
 
     def _collect_snapshot(self, unreadable: SnapshotManifest | None = None) -> None:
+        self._scaling.links.relay_state(self.state)
         manifest = self._cluster.collect_snapshot(self.state.max_step)
         for copy in self._cluster.take_snapshot_damage():
             self._event_log.notify(str(copy), "Damage", "damaged", node=copy.node)

@@ -1,7 +1,7 @@
 """`RayCluster` is the controller's only access to the cluster. Unit tests replace it by a fake."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from orchestrator.cluster.nodes import discovery
 from orchestrator.cluster.nodes.monitor import NodeMonitor
 from orchestrator.cluster.nodes.profiler import HardwareProfiler, Measurements
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
-from orchestrator.cluster.snapshots import recovery
+from orchestrator.cluster.snapshots import recovery, relay
 from orchestrator.cluster.worker_group import WorkerGroup
 from orchestrator.cluster.worker_pool import PoolRecord, WorkerHandle, WorkerPool
 from orchestrator.controller.handover import ControllerRecord
@@ -115,6 +115,15 @@ class RayCluster:
         self._live_shards = self.group.live_shards()
         earlier, self._earlier_failure = self._earlier_failure, None
         return earlier or failure, reports
+
+    def state_held(self, max_step: int) -> Mapping[str, int]:
+        stored = self.pool.stores.chunks(self.timeout_s)
+        return relay.elements_held([*stored, *self._live_shards], max_step)
+
+    def relay_state(self, near: Sequence[str], far: Collection[str], max_step: int) -> None:
+        """Makes `collect_snapshot` find the newest state without the `far` nodes."""
+        relay.Relay(self.pool, near, far, self.timeout_s).run(self._live_shards, max_step)
+        self._live_shards = [pair for pair in self._live_shards if pair[0].node.id not in far]
 
     def collect_snapshot(self, max_step: int) -> SnapshotManifest | None:
         """Finds the newest complete state in memory, and makes sure that the stores have it."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from orchestrator.config.schema import Config
 from orchestrator.controller import events, replan
 from orchestrator.controller.clock import Clock
+from orchestrator.controller.link_checks import LinkChecker
 from orchestrator.controller.state import ControllerState
 from orchestrator.planner.choose import ClusterTooSmall
 from orchestrator.planner.hardware import Node
@@ -30,15 +31,17 @@ class ScalingPolicy:
     def __init__(self, config: Config, work: Workload, cluster: "RayCluster", clock: Clock) -> None:
         self.config, self._work, self._cluster, self._clock = config, work, cluster, clock
         self._pool, self._monitor = cluster.pool, cluster.monitor
+        self.links = LinkChecker(cluster, clock, self._candidates)
         self._cached_replan = lru_cache(maxsize=4)(self._replan)
         self.target: Plan | None = None  # This is the next plan, while its workers start up.
         self._planned_at, self._checked_at = clock.now(), -inf
         self._gpus_needed = self._gpus_requested = 0
 
     def poll_startup(self, state: ControllerState) -> list[events.Event]:
-        """Returns the workers that failed to start, and the silent nodes that answer again."""
-        may_block = self.target and not state.is_generation_running
-        failures = self._pool.poll_startup(POLL_SECONDS if may_block else 0)
+        """Returns failed starts of workers, silent nodes that answer again, and probed links."""
+        wait_seconds = POLL_SECONDS if self.target and not state.is_generation_running else 0
+        failures = self._pool.poll_startup(wait_seconds)
+        probe = self.links.poll(state, wait_seconds if self.links.is_checking_new_nodes else 0)
         for node, reason in self._monitor.resources.rejected.items():
             if node not in state.health.lost_nodes:
                 failures.append(Failure("bad_request", reason, frozenset({node})))
@@ -48,12 +51,12 @@ class ScalingPolicy:
             self._cluster.kill_workers()  # A run holds all the GPUs of a plan, or none.
         one_per_node = {failure.nodes: failure for failure in failures}.values()
         answers = map(events.SilentNodeAnswered, self._monitor.recovered_nodes())
-        return [*answers, *map(events.WorkerStartFailed, one_per_node)]
+        return [*answers, *map(events.WorkerStartFailed, one_per_node), *([probe] if probe else [])]
 
     def find_plan(self, state: ControllerState) -> events.PlanFound | events.NoPlanFits:
         """Finds the next plan. After the first plan, one that needs no new workers is preferred."""
         self._planned_at = self._clock.now()
-        if self.target and self._pool.can_run(self.target.nodes):
+        if self.target and self._is_ready(state, self.target):
             plan, self.target = self.target, None
             return events.PlanFound(plan, workers_ready=True)
         if state.plan and isinstance(found := self._plan(state, warm=True), Plan):
@@ -76,14 +79,16 @@ class ScalingPolicy:
         return self._clock.now() - self._checked_at >= RESIZE_CHECK_SECONDS
 
     def find_resize(self, state: ControllerState, current: Plan) -> events.ResizeWanted | None:
-        """Looks for a draining node or a faster plan. New workers start up during training."""
+        """Looks for a node to leave or a faster plan. New workers start up during training."""
         now = self._checked_at = self._clock.now()
-        if _ids(current.nodes) & self._monitor.draining:
+        if not state.is_generation_running:
+            return None
+        if _ids(current.nodes) & (self._monitor.draining | state.health.cut_off):
             self.target = None
             return events.ResizeWanted(frozenset(), workers_ready=True)
         if self.target:
             added = Counter(n.id for n in self.target.nodes) - Counter(n.id for n in current.nodes)
-            return events.ResizeWanted(frozenset(added), self._pool.can_run(self.target.nodes))
+            return events.ResizeWanted(frozenset(added), self._is_ready(state, self.target))
         # New workers wait for the generation's first step, so that they do not slow a recovery.
         if state.has_stepped and now >= state.health.no_growth_until:
             found = self._plan(state)
@@ -105,12 +110,25 @@ class ScalingPolicy:
         return nodes
 
     def _start_workers(self, state: ControllerState, plan: Plan) -> None:
+        snapshot_nodes = self.snapshot_nodes(state, plan)
+        self._cluster.start_workers(plan, snapshot_nodes)
+        if plan is not self.target:
+            self.links.check_new_nodes(state, snapshot_nodes)
         self.target = plan
-        self._cluster.start_workers(plan, self.snapshot_nodes(state, plan))
         self._request_gpus(state, 1)
+
+    def _is_ready(self, state: ControllerState, plan: Plan) -> bool:
+        """Returns whether the plan's workers are warm, and no link between its nodes is cut."""
+        is_in_doubt = self.links.is_checking_new_nodes or _ids(plan.nodes) & state.health.cut_off
+        return not is_in_doubt and self._pool.can_run(plan.nodes)
 
     def _nodes(self, state: ControllerState, *, warm: bool = False) -> list[Node]:
         """Returns the usable nodes. With `warm`, only GPUs that have a warm worker count."""
+        nodes = self._candidates(state, warm=warm)
+        return [node for node in nodes if node.id not in state.health.cut_off]
+
+    def _candidates(self, state: ControllerState, *, warm: bool = False) -> list[Node]:
+        """Returns the nodes that would be usable if no link were cut."""
         workers, draining = self._pool.count(warm=warm), self._monitor.draining
         nodes = []
         for node in self._monitor.resources.nodes:

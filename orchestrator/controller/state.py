@@ -26,6 +26,8 @@ class NodeHealth:
     node_failures: dict[str, int] = field(default_factory=dict)  # A new step resets the count.
     quarantined_until: dict[str, float] = field(default_factory=dict)
     lost_nodes: frozenset[str] = frozenset()  # These are dead or hung, but Ray may list them.
+    cut_off: frozenset[str] = frozenset()  # These cannot reach all the nodes that the run keeps.
+    logged_cut_off: frozenset[str] = frozenset()  # A `partition` event has named these.
     gpu_faults: dict[str, int] = field(default_factory=dict)
     quarantined_gpus: dict[str, int] = field(default_factory=dict)  # Node id -> GPUs left out.
     program_errors: frozenset[str] = frozenset()  # These GPUs hit a possible bug in this step.

@@ -15,6 +15,7 @@ Cause = Literal[
     "worker_died",
     "node_died",
     "hang",
+    "network",
     "out_of_memory",
     "hardware",
     "unreadable",

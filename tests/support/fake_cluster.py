@@ -26,6 +26,7 @@ from orchestrator.record.folder import RunFolder
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
 from orchestrator.state.manifest import METADATA, CorruptCheckpoint, TrainState
 from orchestrator.state.snapshot_index import SnapshotManifest, SnapshotVersion
+from tests.support.fake_links import FakeLinks
 from tests.support.planning import WORK
 
 STEP_SECONDS, WARM_UP_SECONDS = 1.0, 2.0
@@ -58,6 +59,7 @@ class FakeCluster:
     def __init__(self, nodes, clock):
         self.nodes, self._clock = {node.id: node for node in nodes}, clock
         self.pool = self.monitor = self.group = self
+        self.links = FakeLinks(self, clock)
         self.workers, self.ranks, self._pids = [], [], count(1)
         self.draining, self.silent, self.pinged, self.quarantined = set(), set(), set(), set()
         self.rejected, self.start_failures, self.busy_gpus = {}, {}, 0
@@ -234,7 +236,7 @@ class FakeCluster:
     def _make_step(self):
         if faults := self._faults.get(self.step + 1):
             faults.pop(0)()
-        if not self.is_running:
+        if not self.is_running or self.links.hang_if_cut():
             return
         self.snapshot_step = self.step = step = self.step + 1
         self.executed.append(step)
@@ -266,6 +268,12 @@ class FakeCluster:
     def stop_generation(self):
         self.is_running = False
         return self._failure, []
+
+    def state_held(self, max_step):
+        return self.links.held
+
+    def relay_state(self, near, far, max_step):
+        self.links.relays.append((set(near), set(far)))
 
     def collect_snapshot(self, max_step):
         if self.snapshot_step is None:

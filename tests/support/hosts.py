@@ -1,7 +1,7 @@
 """An embedded cluster whose head and nodes are separate hosts of a closed `Network`.
 
-Each node has its own address, name, /tmp and /dev/shm, so it sees none of a test's files. The driver
-runs on the head, and keeps the run in an S3 server on the switch.
+Each node has its own address, name, /tmp and /dev/shm, so it sees none of a test's files. The
+driver runs on the head, and keeps the run in an S3 server on the switch.
 """
 
 import os
@@ -49,7 +49,7 @@ class HostCluster(EmbeddedCluster):
             self._stack = self._stack.pop_all()
 
     def _serve_s3(self):
-        """Serves the same buckets to this process and to the hosts. Returns the hosts' variables."""
+        """Serves the same buckets to this process and to the hosts. Returns their variables."""
         self._stack.enter_context(serving_s3())
         server = S3Server(self.network.switch.address)
         self.network.switch.call(server.start)
@@ -62,8 +62,12 @@ class HostCluster(EmbeddedCluster):
         program = [sys.executable, "-P", "-m", "tests.support.hosts_daemon"]
         return [*self.head.prefix, *program, str(self.head.pid), self.head.address]
 
-    def add_node(self, gpus):
-        host = self.network.add_host(sees=self._visible)
+    def add_host(self):
+        """Returns a host without Ray, whose links a test can cut before it becomes a node."""
+        return self.network.add_host(sees=self._visible)
+
+    def add_node(self, gpus, host=None):
+        host = host or self.add_host()
         node = self._ask("add_node_on", host.pid, host.address, gpus)
         self.hosts[node] = host
         return node

@@ -1,4 +1,4 @@
-"""This is the embedded daemon of a `HostCluster`. It runs on the head, and starts nodes on hosts."""
+"""The daemon of a `HostCluster` runs on the head, and starts each node on its own host."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ class HostsDaemon(EmbeddedDaemon):
         del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
 
     def add_node_on(self, host_pid, address, gpus):
-        """Starts the node from the main thread, as a raylet dies with the thread that started it."""
+        """Uses the main thread, because a raylet dies with the thread that started it."""
         self._node_options["node_ip_address"] = address
         join(host_pid)
         try:

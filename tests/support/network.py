@@ -68,7 +68,7 @@ class Host:
         return json.loads(self.run(f"ip -json -details {what}"))
 
     def unroutable_packets(self):
-        """Counts the times that a process on this host has addressed anything outside the network."""
+        """Counts how often a process on this host has addressed anything outside the network."""
         names, values = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()[:2]
         return int(dict(zip(names.split(), values.split(), strict=True))["OutNoRoutes"])
 
@@ -155,7 +155,7 @@ class Network:
                 found.append((self.switch.name, name))
         return found
 
-    # These methods inject faults. Packets are dropped as they arrive, so the sender gets no error.
+    # These methods inject faults. Packets are dropped as they arrive, unknown to the sender.
 
     def cut(self, one, other):
         self.cut_one_way(one, other)
@@ -163,6 +163,12 @@ class Network:
 
     def cut_one_way(self, sender, receiver):
         self._drop(receiver, f"ip saddr {sender.address}")
+
+    def reset_connections(self, one, other):
+        """Cuts the link so that whoever uses it gets an error, and does not wait."""
+        for sender, receiver in ((one, other), (other, one)):
+            match = f"ip saddr {sender.address} tcp flags & rst == 0"
+            self._drop(receiver, match, "reject with tcp reset")
 
     def refuse_connections(self, sender, receiver):
         """Acts as a firewall does: the receiver can still connect to the sender."""
@@ -182,8 +188,8 @@ class Network:
             if other is not host:
                 self.cut_one_way(host, other)
 
-    def _drop(self, host, match):
-        self._rules[host].append(f"{match} counter drop;")
+    def _drop(self, host, match, verdict="drop"):
+        self._rules[host].append(f"{match} counter {verdict};")
         chain = " ".join(["type filter hook input priority 0;", *self._rules[host]])
         rules = f"flush ruleset; table ip faults {{ chain input {{ {chain} }}; }}"
         host.run(f"nft {shlex.quote(rules)}")

@@ -12,6 +12,7 @@ from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import on_node
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.nodes.discovery import NodeDiscovery
+from orchestrator.cluster.nodes.links import LinkProber
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
 
 REFRESH_SECONDS, DRAIN_REFRESH_SECONDS = 1.0, 0.5
@@ -38,6 +39,7 @@ class NodeMonitor:
         self._draining: set[str] = set()
         self._draining_read_at = -REFRESH_SECONDS
         self._pings: Heartbeats[str] = Heartbeats()
+        self.links = LinkProber()
         self._done, self._refreshing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._refresh_until_done, daemon=True)
 
@@ -48,6 +50,7 @@ class NodeMonitor:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._thread.join()  # A call to Ray after its shutdown would start a new cluster.
+        self.links.release()
 
     @property
     def draining(self) -> set[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from orchestrator.cluster.nodes.links import are_connected
 from orchestrator.cluster.worker_group import WorkerGroup
 from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.planner.hardware import Node, apply_profile
@@ -89,6 +90,9 @@ def _measure(pool: WorkerPool, nodes: list[Node]) -> dict[str, float]:
     if nodes[0].virtual:
         per_node = min(per_node, VIRTUAL_RANKS_ON_A_NODE)
     ranks = [node for node in nodes for _ in range(per_node)]
+    pool.start_workers(ranks)
+    if len(nodes) > 1 and not are_connected([node.id for node in nodes]):
+        return _measure(pool, nodes[:1])
     if pool.ensure_ready(ranks):
         return {}
     layout = Layout(dp=len(nodes), tp=per_node, stages=(1,))

@@ -1,5 +1,6 @@
 """These functions keep the training state safe in the snapshot stores between two generations."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +14,12 @@ from orchestrator.cluster.nodes.discovery import alive_nodes
 from orchestrator.cluster.snapshots.store import fetch
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.protocol.errors import GenerationCancelled
-from orchestrator.state.snapshot_index import SnapshotChunk, SnapshotManifest, latest_complete
+from orchestrator.state.snapshot_index import (
+    SnapshotChunk,
+    SnapshotManifest,
+    SnapshotVersion,
+    latest_complete,
+)
 
 
 def replica_placement(nodes: Sequence[str]) -> dict[str, list[str]]:
@@ -40,17 +46,22 @@ def recover_state(
         for location in best.locations.values():
             if isinstance(location.owner, WorkerHandle):
                 unstored[location.owner].append(location.shard_index)
-    if unstored:
+    if best and unstored:
         # This frees memory, but keeps a complete snapshot in case the flush fails.
         pool.stores.retain([best, latest_complete(stored, last_logged_step)], timeout_s)
-        _flush(pool, unstored, timeout_s)
+        _flush(pool, unstored, best.version, timeout_s)
         best = latest_complete(pool.stores.chunks(timeout_s), last_logged_step)
     older = [pair for pair in stored if best and pair[1].version.step < best.version.step]
     pool.stores.retain([best, latest_complete(older, last_logged_step)], timeout_s)
     return best
 
 
-def _flush(pool: WorkerPool, shards: dict[WorkerHandle, list[int]], timeout_s: float) -> None:
+def _flush(
+    pool: WorkerPool,
+    shards: dict[WorkerHandle, list[int]],
+    version: SnapshotVersion,
+    timeout_s: float,
+) -> None:
     """Copies these shards to the stores. It returns early if a worker or a store is lost."""
     pool.stores.ensure(handle.node.id for handle in shards)
     stores = pool.stores.actors
@@ -58,7 +69,13 @@ def _flush(pool: WorkerPool, shards: dict[WorkerHandle, list[int]], timeout_s: f
     targets = {node: [stores[other] for other in replicas[node]] for node in stores}
     calls = {h: h.actor.flush_shards.remote(shards[h], targets[h.node.id]) for h in shards}
     health = HealthMonitor(pool, list(shards), timeout_s)
+    deadline = time.monotonic() + timeout_s
     while len(finished(calls, POLL_SECONDS)) < len(calls):
+        if time.monotonic() > deadline:  # A cut link may hold up the second copy of a shard.
+            stored = latest_complete(pool.stores.chunks(timeout_s), version.step)
+            if stored and stored.version == version:
+                return
+            deadline += timeout_s
         if health.has_failure():
             health.check_all(lambda actor: actor.heartbeat.remote())
             return
