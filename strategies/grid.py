@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from math import gcd
 from typing import Any
@@ -27,6 +27,10 @@ class Group:
     index: int
     process_group: Any
     axis: str = ""
+    observers: list[Callable[[str, Tensor, bool], None]] = field(
+        default_factory=list, compare=False
+    )
+    """Each is called with (axis, tensor, is_received) before and after every collective."""
 
     @property
     def size(self) -> int:
@@ -34,24 +38,29 @@ class Group:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums the tensor over the group, in place."""
-        dist.all_reduce(tensor, group=self.process_group)
-        return tensor
+        dist.all_reduce(self._observed(tensor), group=self.process_group)
+        return self._observed(tensor, is_received=True)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        _all_gather(gathered, tensor, group=self.process_group)
-        return gathered
+        _all_gather(gathered, self._observed(tensor), group=self.process_group)
+        return self._observed(gathered, is_received=True)
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
         local = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        _reduce_scatter(local, tensor, group=self.process_group)
-        return local
+        _reduce_scatter(local, self._observed(tensor), group=self.process_group)
+        return self._observed(local, is_received=True)
 
     def all_to_all(self, tensor: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Sends `send[i]` rows to rank `i` of the group, and receives `receive[i]` rows from it."""
         result = tensor.new_empty(sum(receive), *tensor.shape[1:])
-        dist.all_to_all_single(result, tensor, receive, send, group=self.process_group)
-        return result
+        dist.all_to_all_single(result, self._observed(tensor), receive, send, self.process_group)
+        return self._observed(result, is_received=True)
+
+    def _observed(self, tensor: Tensor, *, is_received: bool = False) -> Tensor:
+        for observer in self.observers:
+            observer(self.axis, tensor, is_received)
+        return tensor
 
 
 Partition = tuple[tuple[int, ...], ...]

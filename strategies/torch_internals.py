@@ -226,6 +226,13 @@ def materialize_shards(
     group.post_backward = then_release(group.post_backward)
 
 
+def unsharded_parameters(root: nn.Module) -> dict[Tensor, Tensor]:
+    """Maps each sharded parameter to the gathered one that autograd sees, once that exists."""
+    units = (unit for unit in root.modules() if hasattr(unit, "_get_fsdp_state"))
+    params = (param for group in map(_param_group, units) if group for param in group.fsdp_params)
+    return {p.sharded_param: p._unsharded_param for p in params if hasattr(p, "_unsharded_param")}
+
+
 def run_post_backward(unit: nn.Module) -> None:
     """Runs FSDP2's post-backward hook on a unit, for gradients computed outside of autograd."""
     if group := _param_group(unit):

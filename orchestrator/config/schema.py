@@ -298,6 +298,19 @@ class ElasticConfig:
 
 
 @dataclass(frozen=True)
+class GuardConfig:
+    spikes: Literal["warn", "skip", "off"] = "warn"
+    """What happens when the data makes a step's loss or gradient norm spike. warn logs an event,
+    skip also leaves the update out, and off does not look for spikes."""
+    replay: bool = True
+    """If true, a step that spikes or is not finite is computed again before it counts, on other
+    GPUs if the layout has several replicas."""
+    audit_every_steps: Natural | Auto = "auto"
+    """Each step that is a multiple of this is computed twice, to find a GPU that is quietly wrong.
+    auto is 500, which takes under 0.5% of the time. 0 turns the audits off."""
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     every_steps: Natural | None = None
     """A checkpoint is saved at each step that is a multiple of this. 0 or null turns that off."""
@@ -375,6 +388,7 @@ class Config:
     strategy: StrategyConfig = StrategyConfig()
     cluster: ClusterConfig = ClusterConfig()
     elastic: ElasticConfig = ElasticConfig()
+    guard: GuardConfig = GuardConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     autotune: AutotuneConfig = AutotuneConfig()

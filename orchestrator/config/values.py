@@ -126,6 +126,8 @@ def _convert(value: Any, kind: Any) -> Any:
     elif origin is Literal:
         if any(type(value) is type(option) and value == option for option in args):
             return value
+        if value is False and "off" in args:  # YAML reads an unquoted off as false.
+            return "off"
     elif origin is tuple:
         if isinstance(value, list | tuple) and value:
             kinds = [args[0]] * len(value) if args[-1] is ... else args

@@ -30,14 +30,18 @@ class BatchSplitter(NamedTuple):
     kernels: KernelOptions
     seq_len: int
 
-    def split(self, examples: Sequence[Example], seed: str = "") -> StepData:
-        """Returns this replica's part of a global batch. Dropout seeds are derived from `seed`."""
+    def split(self, examples: Sequence[Example], seed: str = "", shift: int = 0) -> StepData:
+        """Returns this replica's part of a global batch. Dropout seeds are derived from `seed`.
+
+        With a shift, replica r gets the rows and the dropout seeds of replica r + shift.
+        """
         size, at = self.grid.layout.micro_batch, self.grid.coordinate
-        spans = self.assignment.micro_batches_of(at.dp, len(examples), size)
+        replica = (at.dp + shift) % self.grid.layout.dp
+        spans = self.assignment.micro_batches_of(replica, len(examples), size)
         groups: list[Sequence[Example]] = [[examples[index] for index in span] for span in spans]
         batches = []
         for number, group in enumerate(groups):
-            dropout_seed = zlib.crc32(f"{seed} {at.dp} {at.cp} {number * size}".encode())
+            dropout_seed = zlib.crc32(f"{seed} {replica} {at.cp} {number * size}".encode())
             batches.append(self._padded(rows_of(group)).for_rank(self.grid, dropout_seed))
         rows = rows_of(examples)
         counts: dict[Divisor, int] = {"rows": len(rows), "examples": len(examples)}

@@ -10,12 +10,15 @@ from orchestrator.common.progress import phase
 from orchestrator.engine.callbacks import Callback, create_callbacks, run_after_step, run_on_start
 from orchestrator.engine.checkpointer import AsyncCheckpointer
 from orchestrator.engine.evaluation import evaluate
+from orchestrator.engine.guards.guard import UntrustedState
 from orchestrator.engine.profiler import StepProfiler
+from orchestrator.engine.replica_check import compare_replicas
 from orchestrator.engine.snapshotter import Snapshotter
 from orchestrator.engine.stragglers import StragglerDetector
 from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.protocol import reports
 from orchestrator.protocol.errors import TrainingError
+from orchestrator.protocol.guards import ChecksPassed, StateSpoiled
 from orchestrator.protocol.spec import LastSave
 from orchestrator.state.snapshot_index import SnapshotVersion
 
@@ -41,6 +44,9 @@ class TrainLoop:
     def run(self) -> None:
         try:
             self._run()
+        except UntrustedState as error:
+            self.trainer.is_consistent = False
+            self._report_on_rank_0(error.report)
         finally:
             if self.snapshotter:
                 self.snapshotter.close()
@@ -98,10 +104,13 @@ class TrainLoop:
         for callback in self._callbacks:
             callback.before_step(self.trainer)
         metrics, flags = self.trainer.step(self._local_flags(checkpointer))
+        for finding in self.trainer.guard.reports:
+            self._report_on_rank_0(finding)
         if self.trainer.spec.evaluates_at(self.trainer.state.step):
             # Recovering from a step that is not yet reported would leave a gap in the metrics.
             self.trainer.is_consistent = False
             metrics |= self._evaluate()
+        self._check_replicas()
         run_after_step(self._callbacks, self.trainer, metrics)
         if self.snapshotter:  # A failure must return to the best step, until that step is saved.
             self.snapshotter.is_held = flags.best_unsaved and not self.trainer.state.is_kept_best
@@ -113,6 +122,18 @@ class TrainLoop:
         if self.snapshotter:
             self.snapshotter.recent.append(metrics)
         return flags
+
+    def _check_replicas(self) -> None:
+        """Compares the replicas' states after an audited step, and after the run's last step."""
+        trainer, spec, step = self.trainer, self.trainer.spec, self.trainer.state.step
+        is_last = spec.ends_at(trainer.state) and spec.config.guard.audit_every_steps != 0
+        if not is_last and not spec.audits_at(step):
+            return
+        trainer.is_consistent = False  # `run_after_step` sets it again.
+        if (odd_ranks := compare_replicas(trainer)) is not None:
+            raise UntrustedState(StateSpoiled(step, "checksum", odd_ranks))
+        if trainer.guard.has_passed_audit:
+            self._report_on_rank_0(ChecksPassed(step))
 
     def _report_dropped_kernels(self) -> None:
         dropped = self.trainer.fallback.dropped

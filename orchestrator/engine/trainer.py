@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from orchestrator.common.progress import advance, phase
 from orchestrator.data.sequences import ExampleSource, PackedDataset
 from orchestrator.engine.batches import BatchSplitter, StepData
 from orchestrator.engine.fallback import Fallback
+from orchestrator.engine.guards.guard import StepGuard
+from orchestrator.engine.guards.replay import Computation
+from orchestrator.engine.guards.trace import LOSS, Trace
 from orchestrator.engine.memory import memory_tracker_for
 from orchestrator.engine.staging import HostBuffer, HostStager, Staged
 from orchestrator.engine.step_loss import StepLoss
@@ -108,6 +112,7 @@ class Trainer:
             fix_frequencies(stage.model, spec.seq_len)
             for layer in stage.layers:
                 layer.register_forward_hook(self._after_layer)
+        self.guard = StepGuard(self)
 
     def state_shards(
         self, *, optimizer: bool = True, deduplicate: bool = False, first_shard: int = 0
@@ -187,42 +192,35 @@ class Trainer:
             raise GenerationCancelled
 
     def step(self, flags: ControlFlags) -> tuple[dict[str, Any], ControlFlags]:
-        """Runs one step. Returns its metrics, and the flags that any rank has set."""
+        """Runs one step. Returns its metrics, and the flags that any rank has set.
+
+        Raises `UntrustedState` on all ranks, before the update, if a guard's check has failed.
+        """
         with self.memory.counting():
             return self._step(flags)
 
     def _step(self, flags: ControlFlags) -> tuple[dict[str, Any], ControlFlags]:
         started = time.perf_counter()
         optim, step, scale = self.spec.config.optim, self.state.step + 1, self.state.loss_scale
-        data, loss = self.data_of_step(step), self.new_loss(scale)
-        loss.pipeline(data).run()
-        squared_norm = self._finish_gradients()
-        self.data_of_step(step + 1)  # This prefetches the next step's data while the GPU is busy.
-        measures: dict[str, Tensor | float] = {
-            "squared_norm": squared_norm,
-            "peak_bytes": self.memory.take_peak(),
-            "layer_seconds": self._layer_timer.seconds,
-            "layer_tokens": self._layer_timer.tokens,
-            "has_new_failure": self.fallback.has_new_failure,
-        }
-        # This is the step's only wait for the GPU. After it, every collective of the step has
-        # finished, so a failed one cannot leave garbage in the weights.
-        sums, all_flags, gathered = self.gather_named(loss.local_sums, flags._asdict(), measures)
-        self.fallback.share_failures(gathered["has_new_failure"])
+        data = self.data_of_step(step)
+        compute = partial(self._compute, data, flags)
+        result, is_left_out = self.guard.compute_step(compute, data.counts["targets"])
+        losses, norm, gathered = dict(result.losses), result.norm, result.measures
         timings = zip(gathered["layer_seconds"], gathered["layer_tokens"], strict=True)
         self.layer_timings = list(timings)
-        self._layer_timer.end_step()
 
-        losses, divisor = loss.finish(sums)
-        norm = math.sqrt(sum(gathered["squared_norm"])) / divisor
         finite, lr = math.isfinite(norm), schedule.learning_rate(optim, step, self.spec.steps)
         self.stager.wait_before_update()
         self.is_consistent = False
-        if finite:
+        if finite and not is_left_out:
             clipping = max((norm + CLIP_EPSILON) / optim.clip, 1.0) if optim.clip else 1.0
-            self.optimizer.step(lr, self.state.updates, divisor * clipping)
+            self.optimizer.step(lr, self.state.updates, result.divisor * clipping)
         self.optimizer.zero_grad()
-        self.state = schedule.advance(self.state, finite=finite, scaled=self._scales_loss)
+        state = replace(
+            self.state, spike_window=self.state.spike_window.after(losses["loss"], norm)
+        )
+        scaled = self._scales_loss
+        self.state = schedule.advance(state, finite=finite, scaled=scaled, updated=not is_left_out)
         self.is_consistent = True
 
         seconds, tokens = time.perf_counter() - started, int(data.document_lengths.sum())
@@ -243,14 +241,43 @@ class Trainer:
         }
         if self._scales_loss:
             metrics["loss_scale"] = scale
-        if not finite:
+        if not finite or is_left_out:
             metrics["skipped"] = True
-        return metrics, ControlFlags(*map(any, all_flags.values()))
+        return metrics, ControlFlags(*map(any, result.flags.values()))
 
-    def _load_step(self, step: int) -> StepData:
+    def _compute(
+        self, data: StepData, flags: ControlFlags, shift: int, trace: Trace | None
+    ) -> Computation:
+        """Computes the next step's gradients. With a shift, it takes another replica's rows."""
+        step, scale = self.state.step + 1, self.state.loss_scale
+        loss = self.new_loss(scale)
+        with self.guard.tracing(trace):
+            loss.pipeline(self._load_step(step, shift) if shift else data).run()
+        if trace:
+            trace.add(LOSS, loss.local_sums["loss"])
+        squared_norm = self._finish_gradients()
+        self.data_of_step(step + 1)  # This prefetches the next step's data while the GPU is busy.
+        measures: dict[str, Tensor | float] = {
+            "squared_norm": squared_norm,
+            "peak_bytes": self.memory.take_peak(),
+            "layer_seconds": self._layer_timer.seconds,
+            "layer_tokens": self._layer_timer.tokens,
+            "has_new_failure": self.fallback.has_new_failure,
+        }
+        # This is the step's only wait for the GPU. After it, every collective of the step has
+        # finished, so a failed one cannot leave garbage in the weights.
+        sums, all_flags, gathered = self.gather_named(loss.local_sums, flags._asdict(), measures)
+        self.fallback.share_failures(gathered["has_new_failure"])
+        self._layer_timer.end_step()
+        losses, divisor = loss.finish(sums)
+        norm = math.sqrt(sum(gathered["squared_norm"])) / divisor
+        overflowed = scale > 1 and math.isfinite(losses["loss"]) and not math.isfinite(norm)
+        return Computation(shift, losses, norm, divisor, overflowed, all_flags, gathered, trace)
+
+    def _load_step(self, step: int, shift: int = 0) -> StepData:
         train = self.spec.config.train
         examples = self._draw_examples(step, train.global_batch, train.seed)
-        return self.splitter.split(examples, f"{train.seed} {step}")
+        return self.splitter.split(examples, f"{train.seed} {step}", shift)
 
     def new_loss(self, loss_scale: float = 1.0) -> StepLoss:
         balancing_loss = self.spec.config.train.balancing_loss

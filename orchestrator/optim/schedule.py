@@ -30,17 +30,18 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     return optim.min_lr + (optim.lr - optim.min_lr) * left
 
 
-def advance(state: TrainState, *, finite: bool, scaled: bool) -> TrainState:
+def advance(state: TrainState, *, finite: bool, scaled: bool, updated: bool = True) -> TrainState:
     """Returns the state after one more step, whose gradient was `finite` or not.
 
     `scaled` says that the run uses a loss scale, as in fp16. An overflow then halves the scale.
+    `updated` is false if a finite gradient was left out, as a spike.
     """
     after = replace(state, step=state.step + 1)
     if not finite and after.loss_scale > 1:
         return replace(after, loss_scale=after.loss_scale / 2, clean_steps=0)
     if not finite:
         return replace(after, bad_steps=after.bad_steps + 1, clean_steps=0)
-    after = replace(after, updates=after.updates + 1, bad_steps=0)
+    after = replace(after, updates=after.updates + updated, bad_steps=0)
     if scaled and after.clean_steps + 1 == LOSS_SCALE_GROWTH_INTERVAL:
         return replace(after, loss_scale=after.loss_scale * 2, clean_steps=0)
     return replace(after, clean_steps=after.clean_steps + 1)

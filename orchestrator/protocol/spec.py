@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from orchestrator.state.initial_weights import InitialWeights
 
 AUTO_EVALUATIONS = 10  # `train.eval_every_steps=auto` evaluates about this many times.
+AUTO_AUDIT_STEPS = (
+    500  # An audit takes a little more than one step, and the last step gets one too.
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ class TrainSpec:
         every = -(-self.steps // AUTO_EVALUATIONS) if every == "auto" else every
         is_due = step in (0, self.steps) or (every and step % every == 0)
         return bool((self.eval_tokens or self.sampling) and is_due)
+
+    def audits_at(self, step: int) -> bool:
+        setting = self.config.guard.audit_every_steps
+        every = AUTO_AUDIT_STEPS if setting == "auto" else setting
+        audits_last = setting != "auto" or self.steps >= every
+        return bool(every and (step % every == 0 or (audits_last and step == self.steps)))
 
     @property
     def seq_len(self) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.common.checksum import checksum
 from orchestrator.state.eval_history import EvalHistory
+from orchestrator.state.spike_window import SpikeWindow
 from strategies import UserError
 
 VERSION = 1
@@ -23,7 +24,7 @@ class TrainState:
     """This is all of a run's state that is not a tensor. Its fields are keys of the manifest."""
 
     step: int = 0
-    updates: int = 0  # This counts the optimizer's updates: the steps whose gradient was finite.
+    updates: int = 0  # This counts the optimizer's updates: the steps that were not skipped.
     loss_scale: float = 1.0
     clean_steps: int = 0  # This counts the steps since an overflow or a change of the loss scale.
     bad_steps: int = 0  # This counts non-finite gradients in a row that occur at a loss scale of 1.
@@ -32,6 +33,7 @@ class TrainState:
     eval_history: EvalHistory = field(default_factory=EvalHistory)
     good_step: int | None = None
     """The audits have passed up to this step. The driver sets it when it commits a checkpoint."""
+    spike_window: SpikeWindow = field(default_factory=SpikeWindow)
 
     @property
     def is_kept_best(self) -> bool:
@@ -66,6 +68,8 @@ def manifest_of(staging_dir: Path, state: TrainState, run_id: str, base_seed: in
         del fields["eval_history"]
     if state.good_step is None:
         del fields["good_step"]
+    if state.spike_window == SpikeWindow():
+        del fields["spike_window"]
     fields["metadata_crc32"] = zlib.crc32((staging_dir / METADATA).read_bytes())
     return json.dumps(fields | {"crc32": checksum(fields)}, indent=2)
 
@@ -90,6 +94,7 @@ def read_train_state(checkpoint: Path) -> TrainState:
     """Returns the saved state. A field that the checkpoint lacks gets its default."""
     fields = read_manifest(checkpoint)
     fields["eval_history"] = EvalHistory(**fields.get("eval_history", {}))
+    fields["spike_window"] = SpikeWindow.from_json(fields.get("spike_window", {}))
     return TrainState(**{name: fields[name] for name in vars(TrainState()) if name in fields})
 
 

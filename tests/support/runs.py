@@ -112,6 +112,7 @@ class Run:
     spec: TrainSpec
     model: Model
     folder: Path
+    reports: list | None = None  # These are rank 0's reports from the last call of `train`.
 
     @classmethod
     def create(cls, folder, model_folder, rows, settings=None, begin=False):
@@ -133,7 +134,7 @@ class Run:
         """Continues from the latest checkpoint. Each rank first calls `before(grid)`."""
         start = self.spec.checkpoint_dir.latest()
         work = _train, self.spec, start, until, before
-        reports = on_ranks(layout, *work, cpu=cpu, shared=not before)[0]
+        self.reports = reports = on_ranks(layout, *work, cpu=cpu, shared=not before)[0]
         for saved in (report for report in reports if isinstance(report, CheckpointWritten)):
             self.spec.checkpoint_dir.commit(saved.staging_dir, saved.state)
         return [report.metrics for report in reports if isinstance(report, StepFinished)]

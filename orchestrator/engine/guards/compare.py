@@ -1,0 +1,160 @@
+"""This module decides whether two computations of a step differ by more than rounding.
+
+A replay with a shift gives each replica the rows of another. Results are therefore listed by their
+home rank: the rank that does the same work when there is no shift.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from strategies import Layout
+
+Kind = Literal["activation", "gradient", "weight", "loss", "message"]
+NEGLIGIBLE_SHARE = 0.03
+"""A norm counts as at least this share of the largest of its kind. Some gradients are zero in exact
+arithmetic, such as that of the keys' bias, so their computed value is pure rounding error."""
+MIN_LOSS_TOKENS = 64  # A summed loss counts as at least this many nats, or one for each target.
+
+
+class Tolerance(NamedTuple):
+    """These are the largest relative differences of a norm that rounding explains."""
+
+    forward: float
+    backward: float  # This holds if the forward passes gave exactly the same numbers.
+    after_inexact_forward: float
+    """A rounded logit or a token that goes to another expert changes gradients much more."""
+
+
+TOLERANCES = {
+    "fp32": Tolerance(1e-3, 1e-3, 0.05),
+    "fp16": Tolerance(0.01, 0.02, 1.0),
+    "bf16": Tolerance(0.02, 0.05, 1.0),
+    "fp8": Tolerance(0.1, 0.25, 1.0),
+}
+
+
+class Label(NamedTuple):
+    name: str
+    kind: Kind  # A `weight` is a weight's gradient, and a `message` is a collective's tensor.
+    is_forward: bool = False
+    is_received: bool = False  # If true, other ranks computed the tensor.
+    is_pooled: bool = False  # If true, the tensor covers the tokens of a whole EP group.
+
+
+class Entry(NamedTuple):
+    label: Label
+    norm: float
+    total: float  # This sum of the elements shows errors that keep the norm, such as a wrong sign.
+
+
+Summary = dict[Label, float]
+
+
+def summarise(entries: Iterable[Entry]) -> Summary:
+    """Returns each label's norm over all micro-batches. Messages are left out."""
+    norms = defaultdict(list)
+    for label, norm, _ in entries:
+        if label.kind != "message":
+            norms[label].append(norm)
+    return {label: math.hypot(*values) for label, values in norms.items()}
+
+
+def deviation(a: float, b: float, floor: float = 0.0) -> float:
+    """Returns the difference of two norms as a share of the smaller one, or of `floor`."""
+    if not math.isfinite(a) or not math.isfinite(b):
+        return math.inf if math.isfinite(a) or math.isfinite(b) else 0.0
+    if a == b:
+        return 0.0
+    return abs(a - b) / scale if (scale := max(min(a, b), floor)) else math.inf
+
+
+def floor_of(a: Iterable[float], b: Iterable[float]) -> float:
+    """Returns the size below which a norm is negligible beside those of both computations."""
+    largest = (max(filter(math.isfinite, norms), default=0.0) for norms in (a, b))
+    return NEGLIGIBLE_SHARE * min(largest)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """This is what all ranks know about one computation of a step."""
+
+    shift: int  # Replica r computed the rows of replica r + shift.
+    summaries: Sequence[Summary]  # These are listed by home rank.
+    norm_shares: Sequence[float]  # Each rank has the norm of its shards of the reduced gradient.
+    is_detailed: bool
+    has_overflowed: bool  # If true, fp16's loss scale was too high, so the gradients say nothing.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """This class compares the outcomes of one step."""
+
+    layout: Layout
+    tolerance: Tolerance
+    targets: int  # This counts the target tokens of the global batch.
+
+    def agree(self, a: Outcome, b: Outcome) -> bool:
+        return not self.differing_work(a, b) and not self.differing_shares(a, b)
+
+    def differing_work(self, a: Outcome, b: Outcome) -> dict[int, float]:
+        """Maps each home rank whose own numbers differ to their largest deviation."""
+        forward, backward = self.tolerance.forward, self.backward_tolerance(a, b)
+        found: dict[int, float] = {}
+        for home in range(self.layout.gpus):
+            for label, difference in self.deviations(a, b, home).items():
+                if difference > (forward if label.is_forward else backward):
+                    found[home] = max(difference, found.get(home, 0.0))
+        return found
+
+    def differing_shares(self, a: Outcome, b: Outcome) -> list[int]:
+        """Returns the ranks whose shards of the reduced gradient differ."""
+        tolerance, floor = self.backward_tolerance(a, b), floor_of(a.norm_shares, b.norm_shares)
+        pairs = enumerate(zip(a.norm_shares, b.norm_shares, strict=True))
+        return [rank for rank, pair in pairs if deviation(*pair, floor) > tolerance]
+
+    def deviations(self, a: Outcome, b: Outcome, home: int) -> dict[Label, float]:
+        first, second, floors = a.summaries[home], b.summaries[home], self.floors(a, b, home)
+        return {
+            label: deviation(first[label], second[label], floors.get(label.kind, 0.0))
+            for label in first.keys() & second.keys()
+            if self.is_comparable(label, a, b)
+        }
+
+    def floors(self, a: Outcome, b: Outcome, home: int) -> dict[Kind, float]:
+        gradients: tuple[Kind, ...] = "weight", "gradient"
+        summaries = a.summaries[home], b.summaries[home]
+        floors = {
+            kind: floor_of(*([n for x, n in each.items() if x.kind == kind] for each in summaries))
+            for kind in gradients
+        }
+        return floors | {"loss": max(self.targets / self.layout.dp, MIN_LOSS_TOKENS)}
+
+    def is_comparable(self, label: Label, a: Outcome, b: Outcome) -> bool:
+        return not label.is_pooled or self.pairs_experts(a, b)
+
+    def pairs_experts(self, a: Outcome, b: Outcome) -> bool:
+        """Returns whether each home rank's rows met the same experts in both computations."""
+        return (a.shift - b.shift) % self.layout.ep == 0
+
+    def has_exact_forward(self, a: Outcome, b: Outcome) -> bool:
+        return not any(
+            deviation(norm, second[label])
+            for first, second in zip(a.summaries, b.summaries, strict=True)
+            for label, norm in first.items()
+            if label.is_forward and label in second
+        )
+
+    def backward_tolerance(self, a: Outcome, b: Outcome) -> float:
+        if a.has_overflowed or b.has_overflowed:
+            return math.inf
+        is_exact = self.has_exact_forward(a, b)
+        return self.tolerance.backward if is_exact else self.tolerance.after_inexact_forward
+
+
+def home_ranks(layout: Layout, shift: int) -> list[int]:
+    """Returns, for each rank, the home rank of the work that it does under a shift."""
+    ranks = {layout.position(rank): rank for rank in range(layout.gpus)}
+    return [ranks[at._replace(dp=(at.dp + shift) % layout.dp)] for at in ranks]

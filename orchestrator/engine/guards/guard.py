@@ -1,0 +1,162 @@
+"""This module decides which steps are computed again, and what follows from the result."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from orchestrator.engine.guards.buffers import BufferBackup
+from orchestrator.engine.guards.compare import TOLERANCES, Comparison, home_ranks
+from orchestrator.engine.guards.replay import Computation, Replay
+from orchestrator.engine.guards.trace import Trace, Tracer
+from orchestrator.protocol.guards import (
+    GuardReport,
+    Miscomputed,
+    ReplaysStopped,
+    Spike,
+    StateSpoiled,
+)
+
+if TYPE_CHECKING:
+    from orchestrator.engine.trainer import Trainer
+
+Compute = Callable[[int, Trace | None], Computation]
+"""It runs the next step's passes with the given shift of the rows, and fills the trace."""
+DETAILED_STEPS = 1000
+"""After an error whose rank is unknown, this many steps get a detailed trace, to name the rank."""
+
+
+class UntrustedState(Exception):
+    """All ranks raise this together when a check has failed, and the generation must end."""
+
+    def __init__(self, report: StateSpoiled) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+class Verdict(NamedTuple):
+    computation: Computation  # This one counts, and the parameters hold its gradients.
+    skips_update: bool
+
+
+class StepGuard:
+    """The guard computes each step of a trainer, as often as it takes to trust the result.
+
+    It decides only from numbers that all ranks have gathered, so they all take the same path.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer, self._config = trainer, trainer.spec.config.guard
+        self._tracer, self._buffers = Tracer(trainer.stages), BufferBackup(trainer.stages)
+        self._is_repeatable, self._has_gradients, self._detailed_until = True, False, 0
+        self.reports: list[GuardReport] = []  # These describe the latest step.
+        self.has_passed_audit = False  # This describes the latest step too.
+
+    def tracing(self, trace: Trace | None) -> AbstractContextManager[None]:
+        return self._tracer.recording(trace) if trace else nullcontext()
+
+    def compute_step(self, compute: Compute, targets: int) -> Verdict:
+        """Computes the next step, which has this many target tokens.
+
+        Raises `UntrustedState` if no result is right, or if earlier steps may have been wrong.
+        """
+        step = self._trainer.state.step + 1
+        self.reports, self.has_passed_audit, self._has_gradients = [], False, False
+        self._buffers.save()
+        if self._is_repeatable and self._trainer.spec.audits_at(step):
+            return self._audit(step, self._new_replay(compute, targets))
+        may_replay = self._is_repeatable and self._config.replay
+        trace = Trace(is_detailed=step <= self._detailed_until) if may_replay else None
+        first, self._has_gradients = compute(0, trace), True
+        if not self._is_suspicious(first):
+            return Verdict(first, skips_update=False)
+        if not may_replay:
+            return self._judge(step, first, None)
+        return self._replay_spike(step, first, self._new_replay(compute, targets))
+
+    def _is_suspicious(self, computation: Computation) -> bool:
+        loss, norm = computation.losses["loss"], computation.norm
+        if computation.has_overflowed:
+            return False
+        if self._config.spikes == "off":
+            return not math.isfinite(loss + norm)
+        return self._trainer.state.spike_window.is_spike(loss, norm)
+
+    def _audit(self, step: int, replay: Replay) -> Verdict:
+        if replay.reach_agreement():
+            if suspects := replay.suspects_after_agreement():
+                raise UntrustedState(StateSpoiled(step, "audit", *_named(suspects)))
+            self.has_passed_audit = not any(each.has_overflowed for each in replay.outcomes)
+        elif not self._stop_replays_if_unrepeatable(step, replay):
+            suspects = replay.suspects_without_agreement()
+            raise UntrustedState(StateSpoiled(step, "audit", *_named(suspects)))
+        return self._judge(step, replay.computations[-1], replay)
+
+    def _replay_spike(self, step: int, first: Computation, replay: Replay) -> Verdict:
+        replay.add(first)
+        if replay.reach_agreement():
+            if suspects := replay.suspects_after_agreement():
+                self.reports.append(Miscomputed(step, *_named(suspects)))
+            if len(suspects) > 1:
+                self._detailed_until = step + DETAILED_STEPS
+        elif not self._stop_replays_if_unrepeatable(step, replay):
+            suspects = replay.suspects_without_agreement()
+            raise UntrustedState(StateSpoiled(step, "replay", *_named(suspects)))
+        return self._judge(step, replay.computations[-1], replay)
+
+    def _judge(self, step: int, result: Computation, replay: Replay | None) -> Verdict:
+        """Applies `guard.spikes` to the computation that counts."""
+        if self._config.spikes == "off" or not self._is_suspicious(result):
+            return Verdict(result, skips_update=False)
+        skips = self._config.spikes == "skip" or not math.isfinite(result.norm)
+        replayed, layout = bool(replay and self._is_repeatable), self._trainer.grid.layout
+        moved = bool(replayed and replay and replay.shift and layout.dp > layout.ep)
+        self.reports.append(Spike(step, result.losses["loss"], result.norm, skips, replayed, moved))
+        return Verdict(result, skips)
+
+    def _stop_replays_if_unrepeatable(self, step: int, replay: Replay) -> bool:
+        """Returns whether the user's code, and not a GPU, is the likely cause of a disagreement."""
+        config = self._trainer.spec.config
+        keys = {
+            "train.loss": config.train.loss,
+            "model.factory": config.model.factory,
+            "model.trust_remote_code": config.model.trust_remote_code,
+        }
+        custom = " or ".join(key for key, value in keys.items() if value)
+        if custom and replay.differs_everywhere():
+            reason = (
+                f"Step {step} gave a new result each time that it was computed. The code of "
+                f"{custom} may keep state, or draw random numbers outside torch."
+            )
+            self.reports.append(ReplaysStopped(step, reason))
+            self._is_repeatable = False
+        return not self._is_repeatable
+
+    def _new_replay(self, compute: Compute, targets: int) -> Replay:
+        trainer, kernels = self._trainer, self._trainer.fallback.kernels
+        tolerance = TOLERANCES[trainer.spec.config.train.precision]
+        comparison = Comparison(trainer.grid.layout, tolerance, targets)
+        again = partial(self._compute_again, compute)
+        return Replay(trainer.grid, comparison, again, self._shift(), is_compiled=kernels.compile)
+
+    def _shift(self) -> int:
+        """Returns by how many replicas the rows move. They stay if the replicas' buffers differ."""
+        layout = self._trainer.grid.layout
+        shift = layout.ep if layout.dp > layout.ep else 1 % layout.dp
+        (checksums,) = self._trainer.all_gather_scalars(self._buffers.checksum())
+        moved = [checksums[home] for home in home_ranks(layout, shift)]
+        return shift if moved == checksums else 0
+
+    def _compute_again(self, compute: Compute, shift: int) -> Computation:
+        if self._has_gradients:
+            self._trainer.optimizer.zero_grad()
+            self._buffers.restore()
+        self._has_gradients = True
+        return compute(shift, Trace(is_detailed=True))
+
+
+def _named(suspects: set[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the ranks that are blamed, and the suspects. Only a sole suspect is blamed."""
+    ranks = tuple(sorted(suspects))
+    return (ranks, ()) if len(ranks) == 1 else ((), ranks)

@@ -1,0 +1,158 @@
+"""This module finds the ranks on which a wrong computation may have started.
+
+A wrong tensor spreads: along a pipeline, and through the collectives of TP, CP and EP. So a rank is
+a suspect only if it computed a wrong tensor before it had received one.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from orchestrator.engine.guards.compare import (
+    Comparison,
+    Entry,
+    Label,
+    Outcome,
+    deviation,
+    home_ranks,
+)
+
+MAX_GROWTH = 10  # A received error explains an error of the rank's own up to this times its size.
+SMALLEST_CAUSE = 0.05  # An error below this share of the largest one is not taken for its cause.
+IMPLAUSIBLE_FACTOR = 100  # Of two results, one with a norm this much above all others is wrong.
+
+FetchTraces = Callable[[Outcome, Collection[int]], Sequence[Sequence[Entry]]]
+"""It returns an outcome's traces by home rank. Only those of the given home ranks are filled."""
+
+
+@dataclass(frozen=True)
+class SuspectFinder:
+    comparison: Comparison
+    fetch_traces: FetchTraces
+    is_compiled: bool  # The collectives inside a compiled layer are missing from a trace.
+
+    def of_wrong_outcome(self, wrong: Outcome, right: Outcome, *, exact_forward: bool) -> set[int]:
+        """Returns the suspects of an outcome, given a right one with the same shift.
+
+        `exact_forward` says that healthy GPUs repeat this step's forward pass bit for bit.
+        """
+        homes = self._origins(wrong, right, exact_forward=exact_forward)
+        return self._ranks(wrong, homes) or self._contributors(wrong, right)
+
+    def of_disagreement(self, a: Outcome, b: Outcome, third: Outcome | None) -> set[int]:
+        """Returns the suspects if no outcome is right, as one GPU is wrong in each of them.
+
+        That GPU spoils other rows in each outcome, so the rows of each replica are judged apart.
+        """
+        homes, suspects = self._origins(a, b, exact_forward=False), set()
+        for team in self.teams(homes):
+            for outcome in self._possibly_wrong(a, b, third, team):
+                suspects |= self._ranks(outcome, homes & team)
+        return suspects or self._contributors(a, b)
+
+    def teams(self, homes: Collection[int]) -> list[set[int]]:
+        """Returns the sets of home ranks that exchange activations, and include one of `homes`."""
+        layout = self.comparison.layout
+        numbers = [layout.position(rank).dp // layout.ep for rank in range(layout.gpus)]
+        chosen = sorted({numbers[home] for home in homes})
+        return [{home for home, n in enumerate(numbers) if n == number} for number in chosen]
+
+    def _possibly_wrong(
+        self, a: Outcome, b: Outcome, third: Outcome | None, team: set[int]
+    ) -> list[Outcome]:
+        for wrong, right in ((a, b), (b, a)):
+            if third and not team & self.comparison.differing_work(right, third).keys():
+                return [wrong]
+        for wrong, right in ((a, b), (b, a)):
+            if 0 < IMPLAUSIBLE_FACTOR * _largest_norm(right, team) < _largest_norm(wrong, team):
+                return [wrong]
+        return [a, b]
+
+    def _origins(self, a: Outcome, b: Outcome, *, exact_forward: bool) -> set[int]:
+        """Returns the home ranks at which the two outcomes may have begun to differ."""
+        if not (differing := self.comparison.differing_work(a, b)):
+            return set()
+        teams, origins = self.teams(differing), set()
+        wanted = set().union(*teams)
+        first, second = self.fetch_traces(a, wanted), self.fetch_traces(b, wanted)
+        for team in teams:
+            smallest = SMALLEST_CAUSE * min(max(differing.get(home, 0.0) for home in team), 1)
+            verdicts = {
+                home: self._verdict(
+                    self._errors(a, b, home, first[home], second[home]), smallest, exact_forward
+                )
+                for home in team
+            }
+            found = {home for home, verdict in verdicts.items() if verdict is not None}
+            origins |= found if any(verdicts.values()) else team
+        is_complete = a.is_detailed and b.is_detailed and not self.is_compiled
+        if is_complete and self.comparison.pairs_experts(a, b):
+            return origins
+        return self._with_untraced_peers(origins)
+
+    def _errors(
+        self, a: Outcome, b: Outcome, home: int, first: Sequence[Entry], second: Sequence[Entry]
+    ) -> Iterator[tuple[Label, float, float]]:
+        """Yields, in order, each tensor's label, its norm's deviation and its sum's deviation."""
+        floors, others = self.comparison.floors(a, b, home), dict(_numbered(second))
+        for key, (label, norm, total) in _numbered(first):
+            if (other := others.get(key)) and self.comparison.is_comparable(label, a, b):
+                floor = floors.get(label.kind, 0.0)
+                scale, gap = max(norm, other.norm, floor), abs(total - other.total)
+                in_sum = gap / scale if scale and math.isfinite(gap) else 0.0
+                yield label, deviation(norm, other.norm, floor), in_sum
+
+    def _verdict(
+        self, errors: Iterator[tuple[Label, float, float]], smallest: float, exact_forward: bool
+    ) -> bool | None:
+        """Returns None for a rank that caused no error, and otherwise whether that is beyond doubt.
+
+        There is doubt if rounding could also explain the rank's own error.
+        """
+        tolerance, received, verdict = self.comparison.tolerance, 0.0, None
+        for label, in_norm, in_sum in errors:
+            error = max(in_norm, in_sum)
+            limit = tolerance.forward if label.is_forward else tolerance.backward
+            is_certain = in_norm > limit or (exact_forward and label.is_forward and error > 0)
+            if label.is_received and is_certain:
+                break
+            if label.is_received:
+                received = max(received, error)
+            elif error > MAX_GROWTH * received and is_certain:
+                return True
+            elif error > max(MAX_GROWTH * received, smallest):
+                verdict = False
+        return verdict
+
+    def _with_untraced_peers(self, homes: set[int]) -> set[int]:
+        """Adds the ranks of the same TP, CP and EP groups, from which an error may have come."""
+        layout = self.comparison.layout
+        keys = [(at.pp, at.dp // layout.ep) for at in map(layout.position, range(layout.gpus))]
+        chosen = {keys[home] for home in homes}
+        return {home for home, key in enumerate(keys) if key in chosen}
+
+    def _ranks(self, outcome: Outcome, homes: Collection[int]) -> set[int]:
+        at_home = home_ranks(self.comparison.layout, outcome.shift)
+        return {rank for rank, home in enumerate(at_home) if home in homes}
+
+    def _contributors(self, a: Outcome, b: Outcome) -> set[int]:
+        """Returns the ranks that add to the reduced gradients that differ, which may be all."""
+        layout = self.comparison.layout
+        stages = {layout.position(rank).pp for rank in self.comparison.differing_shares(a, b)}
+        if stages & (ends := {0, layout.pp - 1}):  # They sum the gradient of a tied embedding.
+            stages |= ends
+        return {rank for rank in range(layout.gpus) if layout.position(rank).pp in stages}
+
+
+def _numbered(entries: Sequence[Entry]) -> Iterator[tuple[tuple[Label, int], Entry]]:
+    """Yields each entry with a key that is the same in every trace of the same work."""
+    seen: Counter[Label] = Counter()
+    for entry in entries:
+        seen[entry.label] += 1
+        yield (entry.label, seen[entry.label]), entry
+
+
+def _largest_norm(outcome: Outcome, homes: Collection[int]) -> float:
+    norms = (norm for home in homes for norm in outcome.summaries[home].values())
+    return max((math.inf if math.isnan(norm) else norm for norm in norms), default=0.0)
