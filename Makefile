@@ -51,3 +51,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.planner_memory
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.safety
+	$(BIN)/python -m benchmarks.guards

@@ -37,7 +37,8 @@ def finish_rollback(checkpoints: LocalCheckpointDir, folder: RunFolder, display:
 
 def checks_to_resume(spec: TrainSpec, folder: RunFolder) -> CheckHistory:
     good_step = good_step_to_resume(spec.checkpoint_dir, folder)
-    return CheckHistory(has_audits=True, good_step=good_step)
+    has_audits = spec.config.guard.audit_every_steps != 0
+    return CheckHistory(has_audits=has_audits, good_step=good_step)
 
 
 def good_step_to_resume(checkpoints: LocalCheckpointDir, folder: RunFolder) -> int:

@@ -132,7 +132,7 @@ class TrainLoop:
         trainer.is_consistent = False  # `run_after_step` sets it again.
         if (odd_ranks := compare_replicas(trainer)) is not None:
             raise UntrustedState(StateSpoiled(step, "checksum", odd_ranks))
-        if trainer.guard.has_passed_audit:
+        if trainer.guard.has_passed_audit or not trainer.guard.is_repeatable:
             self._report_on_rank_0(ChecksPassed(step))
 
     def _report_dropped_kernels(self) -> None:

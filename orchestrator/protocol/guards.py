@@ -51,7 +51,10 @@ class StateSpoiled:
 
 @dataclass(frozen=True)
 class ChecksPassed:
-    """This step's audit agreed, and so did the replicas' checksums after its update."""
+    """This step's audit agreed, and so did the replicas' checksums after its update.
+
+    After `ReplaysStopped`, it stands for the checksums alone.
+    """
 
     step: int
 

@@ -106,7 +106,7 @@ def test_a_stateless_callback_runs_under_cp_and_leaves_the_format_alone(tmp_path
     assert_same_curve(metrics, reference[0])
     assert min(line["step_seconds"] for line in metrics) >= 0.1
     fields = json.loads((run.spec.checkpoint_dir.latest() / "checkpoint.json").read_text())
-    assert fields.keys() == FORMAT_1_KEYS and fields["version"] == 1
+    assert fields.keys() == FORMAT_1_KEYS | {"spike_window"} and fields["version"] == 1
 
 
 def test_a_field_that_a_checkpoint_lacks_gets_its_default(tmp_path):

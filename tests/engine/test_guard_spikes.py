@@ -176,5 +176,6 @@ def test_a_loss_that_never_repeats_stops_the_replays_and_blames_no_gpu(poisoned)
     settings = {"train.loss": f"{__name__}:unrepeatable_loss", "guard.spikes": "off"}
     run = restarted(poisoned, settings | {"guard.audit_every_steps": 1, "train.steps": 3})
     assert len(run.train(layout(LAYERS, dp=2))) == 3
-    (stopped,) = findings(run)
+    stopped, *passed = findings(run)
+    assert passed == [ChecksPassed(step) for step in (1, 2, 3)]
     assert isinstance(stopped, ReplaysStopped) and "train.loss" in stopped.reason

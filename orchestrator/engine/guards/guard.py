@@ -49,7 +49,8 @@ class StepGuard:
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer, self._config = trainer, trainer.spec.config.guard
         self._tracer, self._buffers = Tracer(trainer.stages), BufferBackup(trainer.stages)
-        self._is_repeatable, self._has_gradients, self._detailed_until = True, False, 0
+        self._has_gradients, self._detailed_until = False, 0
+        self.is_repeatable = True  # If false, the user's code gives a new result each time.
         self.reports: list[GuardReport] = []  # These describe the latest step.
         self.has_passed_audit = False  # This describes the latest step too.
 
@@ -64,9 +65,9 @@ class StepGuard:
         step = self._trainer.state.step + 1
         self.reports, self.has_passed_audit, self._has_gradients = [], False, False
         self._buffers.save()
-        if self._is_repeatable and self._trainer.spec.audits_at(step):
+        if self.is_repeatable and self._trainer.spec.audits_at(step):
             return self._audit(step, self._new_replay(compute, targets))
-        may_replay = self._is_repeatable and self._config.replay
+        may_replay = self.is_repeatable and self._config.replay
         trace = Trace(is_detailed=step <= self._detailed_until) if may_replay else None
         first, self._has_gradients = compute(0, trace), True
         if not self._is_suspicious(first):
@@ -110,7 +111,7 @@ class StepGuard:
         if self._config.spikes == "off" or not self._is_suspicious(result):
             return Verdict(result, skips_update=False)
         skips = self._config.spikes == "skip" or not math.isfinite(result.norm)
-        replayed, layout = bool(replay and self._is_repeatable), self._trainer.grid.layout
+        replayed, layout = bool(replay and self.is_repeatable), self._trainer.grid.layout
         moved = bool(replayed and replay and replay.shift and layout.dp > layout.ep)
         self.reports.append(Spike(step, result.losses["loss"], result.norm, skips, replayed, moved))
         return Verdict(result, skips)
@@ -130,8 +131,8 @@ class StepGuard:
                 f"{custom} may keep state, or draw random numbers outside torch."
             )
             self.reports.append(ReplaysStopped(step, reason))
-            self._is_repeatable = False
-        return not self._is_repeatable
+            self.is_repeatable = False
+        return not self.is_repeatable
 
     def _new_replay(self, compute: Compute, targets: int) -> Replay:
         trainer, kernels = self._trainer, self._trainer.fallback.kernels
