@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
@@ -144,11 +144,13 @@ def _plan(folder: Path) -> tuple[Layout | None, int | None]:
 
 def _last_checkpoint(folder: Path) -> Line:
     """Returns the event of the checkpoint that a resume would read, or no fields."""
-    found = _events(folder, '"kind": "checkpoint"', '"source": "checkpoint"')
+    found = _events(folder, '"kind": "checkpoint"', '"source": "checkpoint"', '"kind": "rollback"')
     last = next(found, {})
-    if last.get("kind") == "restore":  # The run may have gone back from a damaged checkpoint.
-        return next((e for e in found if e["step"] == last["step"] and "path" in e), last)
-    return last
+    if not last.get("step"):
+        return {}
+    # A restore or a rollback may have gone back from a checkpoint that is damaged or in doubt.
+    saves = (e for e in chain([last], found) if e["kind"] == "checkpoint")
+    return next((save for save in saves if save["step"] == last["step"]), last)
 
 
 def _step_seconds(recent: list[Line], events: list[Line]) -> float | None:

@@ -132,13 +132,18 @@ def test_drivers_start_while_others_keep_asking_for_the_status():
         reader.join()
 
 
-def test_after_a_fallback_the_checkpoint_is_the_one_that_was_restored():
-    later = [
-        event(50, 25, "checkpoint", path="/c/25"),
-        event(60, 20, "restore", source="checkpoint"),
-    ]
-    found = status(make_run("run", *later))
-    assert (found.checkpoint_step, found.checkpoint) == (20, "/c/20")
+@pytest.mark.parametrize(
+    ("back", "expected"),
+    [
+        (event(60, 20, "restore", source="checkpoint"), (20, "/c/20")),
+        (event(60, 20, "restore", source="memory"), (25, "/c/25")),
+        (event(60, 20, "rollback"), (20, "/c/20")),
+        (event(60, 0, "rollback"), (None, None)),
+    ],
+)
+def test_a_checkpoint_that_was_set_aside_is_not_the_last_one(back, expected):
+    found = status(make_run("run", event(50, 25, "checkpoint", path="/c/25"), back))
+    assert (found.checkpoint_step, found.checkpoint) == expected
 
 
 @pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.iterdir()))
