@@ -26,7 +26,7 @@ LAST_EVENTS = 5
 FRESH_SECONDS = 20
 """A driver on another host counts as alive for this long after it has written its file."""
 EVENT_FIELDS = {"time": NUMBER, "kind": str, "detail": str | None}
-METRIC_FIELDS = {"time": NUMBER, "loss": OPTIONAL_NUMBER, "step_seconds": NUMBER}
+METRIC_FIELDS = {"time": OPTIONAL_NUMBER, "loss": OPTIONAL_NUMBER, "step_seconds": NUMBER}
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ def _last_checkpoint(folder: Path) -> Line:
 def _step_seconds(recent: list[Line], events: list[Line]) -> float | None:
     """Returns the median time of the plan's last steps, without the first, which may compile."""
     since = max((event["time"] for event in events if event["kind"] == "plan"), default=0)
-    timed = list(takewhile(lambda line: line["time"] >= since, recent))[:-1]
+    timed = list(takewhile(lambda line: (line.get("time") or 0) >= since, recent))[:-1]
     return median(line["step_seconds"] for line in timed) if timed else None
 
 
