@@ -23,6 +23,8 @@ from strategies import Layout
 
 State = Literal["running", "waiting", "stopped", "done", "failed", "dead"]
 LAST_EVENTS = 5
+MAX_LATE_COMMITS = 100
+"""In S3, checkpoints may be committed after `finish`. The search for it ends after this many."""
 FRESH_SECONDS = 20
 """A driver on another host counts as alive for this long after it has written its file."""
 EVENT_FIELDS = {"time": NUMBER, "kind": str, "detail": str | None}
@@ -122,7 +124,8 @@ def _events(folder: Path, *markers: str) -> Iterator[Line]:
 def _ending(folder: Path, driver: DriverFile | None) -> Line:
     """Returns the last driver's `finish` event, or no fields if that driver died."""
     kinds = ("finish", "plan", "adopted", "checkpoint")
-    last = next(_events(folder, *(f'"kind": "{kind}"' for kind in kinds)), {})
+    found = islice(_events(folder, *(f'"kind": "{kind}"' for kind in kinds)), MAX_LATE_COMMITS)
+    last = next((event for event in found if event["kind"] != "checkpoint"), {})
     has_ended = last.get("status") in ("stopped", "done", "failed")
     return last if has_ended and not (driver and driver.started_at > last["time"]) else {}
 

@@ -48,6 +48,7 @@ class WatchedRun(FakeRun):
         """Runs the controller, and logs the end as the `train` command does."""
         with suppress(RunFailed):
             self.run()
+        self.log.uploads.finish()
         state = self.controller.state
         if self.log.has_plan:
             status = "failed" if state.error else "done" if state.is_complete else "stopped"

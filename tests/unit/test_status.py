@@ -71,6 +71,12 @@ def test_a_live_run_has_its_step_loss_layout_checkpoint_and_time_left(capsys):
         ([], None, False, "dead"),
         ([event(70, 30, "finish", status="failed")], None, False, "failed"),
         ([event(70, 30, "finish", status="done"), event(71, 30, "warning")], HERE, False, "done"),
+        (
+            [event(70, 30, "finish", status="failed"), event(71, 30, "checkpoint")],
+            None,
+            False,
+            "failed",
+        ),
         ([event(70, 30, "finish", status="stopped")], None, True, "running"),
         ([event(70, 30, "finish", status="stopped"), plan(80)], None, False, "dead"),
         ([event(70, 30, "finish", status="stopped")], replace(HERE, started_at=75), False, "dead"),
@@ -194,7 +200,7 @@ def test_a_long_run_is_not_read_in_full(monkeypatch):
             file.write(b"\n" + text)
     monkeypatch.setattr(log_tail, "_read", lambda *at: sizes.append(at[2] - at[1]) or read(*at))
     with (folder / "events.jsonl").open("a") as file:
-        file.write(f"{json.dumps(event(61, 30, 'warning'))}\n" * 5)
+        file.write(f"{json.dumps(event(61, 30, 'checkpoint'))}\n" * 1000)
     assert status(folder).step == 30 and sum(sizes) < 2**20
 
 
