@@ -38,7 +38,7 @@ from orchestrator.protocol.worker import (
     WorkerResult,
 )
 from orchestrator.state.snapshot import Snapshot
-from orchestrator.state.snapshot_index import SnapshotManifest
+from orchestrator.state.snapshot_index import SnapshotChunk, SnapshotManifest
 from strategies import UserError
 from strategies.grid import ParallelDims
 
@@ -70,6 +70,8 @@ class WorkerRuntime:
         self.generation = -1
         self.listener: socket.socket | None = None
         self.loop: TrainLoop | None = None
+        self.is_training = False
+        self.last_failure: Failure | None = None  # This ended the last call to `train`.
 
     def warm_up(self, virtual: bool, spec: bytes | None) -> Failure | None:
         """Prepares the device. `spec` is pickled, as loading it imports the model's code."""
@@ -104,12 +106,19 @@ class WorkerRuntime:
     def train(
         self, assignment: RankAssignment, request: TrainRequest, nodes: list[str], send: SendReport
     ) -> WorkerResult:
-        result = self.call(assignment, self._train, request, nodes, send)
-        snapshots = self.loop.snapshotter if self.loop else None
-        if result.failure and result.failure.cause == "hardware":
-            return result  # The GPU's memory can no longer be read or trusted.
-        live_shards = snapshots.list_live_shards() if snapshots else None
-        return WorkerResult(result.failure, live_shards=live_shards)
+        self.is_training, self.last_failure = True, None
+        try:
+            self.last_failure = self.call(assignment, self._train, request, nodes, send).failure
+        finally:
+            self.is_training = False
+        return WorkerResult(self.last_failure, live_shards=self.live_shards())
+
+    def live_shards(self) -> SnapshotChunk | None:
+        """Describes the state that the rank holds. Call it once the rank has stopped stepping."""
+        if self.last_failure and self.last_failure.cause == "hardware":
+            return None  # The GPU's memory can no longer be read or trusted.
+        snapshotter = self.loop.snapshotter if self.loop else None
+        return snapshotter.list_live_shards() if snapshotter else None
 
     @phase("training")
     def _train(
@@ -187,6 +196,10 @@ class WorkerRuntime:
             except RuntimeError as sticky:
                 return classify(sticky, who, self._gpu)
         return failure
+
+    def signal(self, name: str) -> None:
+        """Sets a flag of the current generation, as `Worker.signal` does for a driver."""
+        self._signals[self.generation, name].set()
 
     def _is_signalled(self, name: str) -> bool:
         return self._signals[self.generation, name].is_set()

@@ -45,7 +45,7 @@ class CheckpointManager:
         """Commits what the workers have saved by themselves, because their leases had expired."""
         self._uploads.finish()
         log = self._event_log
-        state = publish_drafts(self._folder, self._dir, log.display.say, lambda: log.tokenizer)
+        state = publish_drafts(self._folder, self._dir, log.display, lambda: log.tokenizer)
         return CheckpointCommitted(state.step, state.eval_history) if state else None
 
     def latest(self) -> Path | None:

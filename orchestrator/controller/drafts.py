@@ -6,6 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.controller import rollback
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES
 from orchestrator.state import drafts
@@ -17,8 +19,6 @@ from orchestrator.state.save_board import BOARD, wait_for_savers
 if TYPE_CHECKING:
     from orchestrator.data.tokenizer import Tokenizer
 
-Say = Callable[[str, str], None]
-"""This shows a message under a topic."""
 LoadTokenizer = Callable[[], "Tokenizer | None"]
 WAITING = "The last driver's workers are still saving. This command goes on when they have ended."
 
@@ -26,29 +26,29 @@ WAITING = "The last driver's workers are still saving. This command goes on when
 def publish_drafts(
     folder: RunFolder,
     checkpoint_dir: LocalCheckpointDir,
-    say: Say,
+    display: Display,
     tokenizer: LoadTokenizer = lambda: None,
 ) -> TrainState | None:
     """Turns each usable draft into a checkpoint, and returns the state of the last one, if any.
 
     The caller holds the run's lock. `tokenizer` is called only to decode answers to `log.samples`.
     """
-    wait_for_savers(checkpoint_dir, partial(say, WAITING, "Waiting"))
+    wait_for_savers(checkpoint_dir, partial(display.say, WAITING, "Waiting"))
     retry, published = checkpoint_dir.retry.call, None
     retry(partial(checkpoint_dir.discard_staging_dirs, f"{BOARD}*"))
     found = retry(partial(drafts.list_drafts, checkpoint_dir))
-    publisher = _Publisher(folder, checkpoint_dir, say, cache(tokenizer))
-    spoiled = {seal.epoch for seal in found.values() if seal.is_spoiled}
+    publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer))
+    good_until = {seal.epoch: seal.checked_step for seal in found.values() if seal.is_spoiled}
     for staging_dir, seal in found.items():
         # A later driver has gone on from an older checkpoint, perhaps with other settings.
         is_stale = seal.epoch < _last_epoch_that_trained(folder)
-        if seal.is_spoiled:
-            publisher.report_spoiled(seal)
-        elif not is_stale and seal.epoch not in spoiled:
+        if seal.is_spoiled and not is_stale:
+            publisher.roll_back(seal)
+        elif not is_stale and seal.step <= good_until.get(seal.epoch, seal.step):
             published = retry(partial(publisher.publish, staging_dir, seal)) or published
         retry(partial(drafts.unseal, staging_dir))
     if published:
-        say(f"The workers saved step {published.step} while they had no driver.", "Saved")
+        display.say(f"The workers saved step {published.step} while they had no driver.", "Saved")
     return published
 
 
@@ -60,9 +60,14 @@ def _last_epoch_that_trained(folder: RunFolder) -> int:
 
 class _Publisher:
     def __init__(
-        self, folder: RunFolder, saved_in: LocalCheckpointDir, say: Say, tokenizer: LoadTokenizer
+        self,
+        folder: RunFolder,
+        saved_in: LocalCheckpointDir,
+        display: Display,
+        tokenizer: LoadTokenizer,
     ) -> None:
-        self._folder, self._dir, self._say, self._tokenizer = folder, saved_in, say, tokenizer
+        self._folder, self._dir = folder, saved_in
+        self._display, self._tokenizer = display, tokenizer
 
     def publish(self, staging_dir: Path, seal: Seal) -> TrainState | None:
         """Commits a draft, unless it is incomplete or the checkpoints are better. It is safe to
@@ -74,22 +79,34 @@ class _Publisher:
         except CorruptCheckpoint as error:
             message = f"Step {seal.step} was saved without a driver, but {error.reason}."
             self._folder.event(seal.step, "damaged", detail=message, path=str(staging_dir))
-            self._say(f"{message} It is not used.", "Damage")
+            self._display.say(f"{message} It is not used.", "Damage")
             return None
         kept = {None, state.step, *map(step_of, self._dir.list_complete())}
         if state.eval_history.kept_step not in kept:  # The run must return to its best step.
             return None
         self._complete_logs(seal.lines)  # metrics.jsonl must have every step that a checkpoint has.
+        state = replace(state, good_step=self._good_step(seal))
         path = replace(self._dir, base_seed=base_seed).commit(staging_dir, state)
         detail = "The workers saved it without a driver" + (seal.reason and f", as {seal.reason}")
         self._folder.event(state.step, "checkpoint", path=str(path), detail=f"{detail}.")
         self._folder.upload()
         return state
 
-    def report_spoiled(self, seal: Seal) -> None:
-        self._complete_logs(replace(seal.lines, metrics=(), samples=()))
-        message = f"The guards found wrong numbers at step {seal.step}, while there was no driver."
-        self._say(f"{message} What the workers had saved by themselves is not used.", "Warning")
+    def roll_back(self, seal: Seal) -> None:
+        """Does what a driver would have done when the guards found wrong numbers."""
+        *earlier, finding = seal.lines.events
+        good_step = self._good_step(seal)
+        lines = replace(seal.lines, events=earlier).up_to(good_step)
+        self._complete_logs(lines)
+        self._folder.event(**finding, good_step=good_step)
+        self._display.say(
+            f"{finding['detail']} Only the steps up to {good_step} are kept.", "Corrupt"
+        )
+        rollback.finish_rollback(self._dir, self._folder, self._display)
+        self._folder.upload()
+
+    def _good_step(self, seal: Seal) -> int:
+        return max(rollback.good_step_to_resume(self._dir, self._folder), seal.checked_step)
 
     def _complete_logs(self, lines: UnloggedLines) -> None:
         """Appends the lines that the logs lack. The last driver may have written the first ones."""

@@ -40,6 +40,7 @@ class TrainLoop:
     """The save interval counts from this checkpoint, so a save lost to a failure is repeated."""
     profiler: StepProfiler | None = None
     callbacks: Sequence[Callback] = ()  # These run after those of `train.callbacks`.
+    is_leaving: bool = False  # If true, the last step has run, and only its save remains.
 
     def run(self) -> None:
         try:
@@ -184,7 +185,7 @@ class TrainLoop:
     def _maybe_save(self, checkpointer: AsyncCheckpointer, flags: ControlFlags) -> None:
         spec, state = self.trainer.spec, self.trainer.state
         every, is_last = spec.config.checkpoint.every_steps, spec.ends_at(state)
-        is_leaving = is_last or flags.stop or flags.pause
+        is_leaving = self.is_leaving = is_last or flags.stop or flags.pause
         # Without snapshots, a checkpoint is the only way to carry the state to the next plan.
         must_save = is_last or state.is_kept_best or (flags.pause and not self.snapshotter)
         is_scheduled = bool(every and state.step // every > self._saved_step // every)

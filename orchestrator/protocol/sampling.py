@@ -24,8 +24,8 @@ class Sampling:
     may_cache: bool = False  # If true, a KV cache gives this model's logits.
 
     def as_text(
-        self, answers: Sequence[list[int]], decode: Callable[[list[int]], str]
-    ) -> list[dict[str, str | None]]:
+        self, answers: Sequence[list[int]], decode: Callable[[list[int]], Any]
+    ) -> list[dict[str, Any]]:
         """Returns the `samples` of a line of samples.jsonl. An answer's end token is left out."""
         texts = (decode(ids[:-1] if ids[-1] in self.stop_ids else ids) for ids in answers)
         return [

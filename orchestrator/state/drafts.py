@@ -61,6 +61,7 @@ class Seal:
     reason: str = ""
     """This says why the workers have ended. It is empty if they were still waiting for a driver."""
     lines: UnloggedLines = UnloggedLines()
+    checked_step: int = 0  # The guards' last audit that passed was of this step, if it is not 0.
     is_spoiled: bool = False
     """If true, the guards found wrong numbers at this step, and the directory has no shards."""
     sizes: dict[str, int] = field(default_factory=dict)

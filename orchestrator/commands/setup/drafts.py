@@ -40,7 +40,7 @@ def publish_as_driver(config: Config, folder: RunFolder, display: Display) -> No
             pass
     checkpoint_dir = _checkpoint_dir(config, folder)
     with storage_errors(checkpoint_dir.folder):
-        publish_drafts(folder, checkpoint_dir, display.say, tokenizer)
+        publish_drafts(folder, checkpoint_dir, display, tokenizer)
 
 
 def publish_as_reader(config: Config, display: Display) -> None:
