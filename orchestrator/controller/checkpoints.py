@@ -13,6 +13,7 @@ from orchestrator.record.display import short
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
 from orchestrator.state.drafts import list_drafts
 from orchestrator.state.manifest import CorruptCheckpoint
+from orchestrator.state.save_board import BOARD
 from orchestrator.state.snapshot_index import SnapshotManifest
 
 
@@ -36,8 +37,15 @@ class CheckpointManager:
 
         def discard() -> None:
             # Workers whose lease has expired have ended, so their drafts may be the only copy.
-            last = {path for path, seal in list_drafts(self._dir).items() if seal.reason}
+            last = {path: seal.step for path, seal in list_drafts(self._dir).items() if seal.reason}
             self._dir.discard_staging_dirs(attempt, spare=last)
+            # Workers that were cut off from this driver leave drafts that the run overtakes.
+            saved = list(map(step_of, self._dir.list_complete())) if last else []
+            for path, step in last.items():
+                if saved and step < saved[-1] and step not in saved:
+                    self._dir.discard(path)
+            if not self._dir.staged_files(f"{BOARD}*", "*.beat"):
+                self._dir.discard_staging_dirs(f"{BOARD}*")
 
         self._uploads.add(discard)
 

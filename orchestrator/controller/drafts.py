@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from orchestrator.controller import rollback
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.record.logs import EVENTS, METRICS, SAMPLES
+from orchestrator.record.logs import EVENTS, METRICS, NUMBER, SAMPLES, has_fields
 from orchestrator.state import drafts
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
 from orchestrator.state.drafts import Seal, UnloggedLines
@@ -40,8 +40,7 @@ def publish_drafts(
     publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer))
     good_until = {seal.epoch: seal.checked_step for seal in found.values() if seal.is_spoiled}
     for staging_dir, seal in found.items():
-        # A later driver has gone on from an older checkpoint, perhaps with other settings.
-        is_stale = seal.epoch < _last_epoch_that_trained(folder)
+        is_stale = _is_stale(seal, folder)
         if seal.is_spoiled and not is_stale:
             publisher.roll_back(seal)
         elif not is_stale and seal.step <= good_until.get(seal.epoch, seal.step):
@@ -52,10 +51,23 @@ def publish_drafts(
     return published
 
 
-def _last_epoch_that_trained(folder: RunFolder) -> int:
-    starts = (*folder.lines(EVENTS, '"kind": "plan"'), *folder.lines(EVENTS, '"kind": "adopted"'))
-    epochs = (event.get("epoch") for event in starts)
-    return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
+def _is_stale(seal: Seal, folder: RunFolder) -> bool:
+    """Returns whether the run has left the draft's state behind, so that it must not return to it.
+
+    Workers that were cut off from their driver can seal a draft long after it has replaced them.
+    """
+    computed_at = max((line.get("time", 0) for line in seal.lines.metrics), default=0)
+    for event in folder.lines(EVENTS):
+        kind = event.get("kind")
+        # A later driver has gone on from an older checkpoint, perhaps with other settings.
+        is_start = kind in ("plan", "adopted") and has_fields(event, {"epoch": int})
+        if is_start and event["epoch"] > seal.epoch:
+            return True
+        # The guards have found that the draft's steps may be wrong.
+        is_rollback = kind == "corruption" and has_fields(event, {"good_step": int, "time": NUMBER})
+        if is_rollback and event["good_step"] < seal.step and event["time"] > computed_at:
+            return True
+    return False
 
 
 class _Publisher:

@@ -47,15 +47,30 @@ def test_the_driver_goes_on_from_the_draft_and_logs_each_step_once(run, until, p
     assert not list(run.spec.checkpoint_dir.folder.rglob(SEAL))
 
 
-def test_a_draft_is_not_used_once_a_later_driver_has_trained(run):
+@pytest.mark.parametrize(
+    "event", [{"kind": "adopted", "epoch": 2}, {"kind": "corruption", "good_step": 2}]
+)
+def test_a_draft_is_not_used_after_a_later_driver_or_a_rollback(run, event):
     def fault():
-        run.folder.event(3, "adopted", epoch=2)
+        run.folder.event(3, **event)
         expire(run, 7, epoch=1)
 
     run.cluster.before_step(4, fault)
     run.run()
     assert run.cluster.executed == [1, 2, 3, *range(3, 11)]
     assert 7 not in run.events("checkpoint", "step") and not run.events("spike", "step")
+
+
+def test_the_draft_of_workers_that_were_cut_off_is_removed_once_the_run_has_passed_it(run):
+    def fault():
+        expire(run, 3)
+        run.cluster.snapshot_step = 3  # The run's other nodes still have the state.
+
+    run.cluster.before_step(4, fault)
+    run.run()
+    assert run.events("restore", "source") == ["memory"]
+    assert 3 not in run.events("checkpoint", "step")
+    assert not list(run.spec.checkpoint_dir.folder.glob(".draft-*"))
 
 
 def test_a_seal_of_a_later_release_is_refused(run):
