@@ -18,6 +18,7 @@ import ray
 from orchestrator.cluster import frozen_stacks, ray_internals
 from orchestrator.cluster.lease import LeaseTerms
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
+from orchestrator.cluster.orphans import OrphanedWorker
 from orchestrator.cluster.report_log import ReportLog
 from orchestrator.cluster.run_actor import RunActor
 from orchestrator.cluster.run_files import Outbox
@@ -77,7 +78,8 @@ class Worker(RunActor):
         with suppress(OSError):  # A worker can run without having its logs copied.
             for file in ray_internals.worker_log_files():
                 self._outbox.add(file, stem + file.suffix)
-        super().__init__(terms)
+        holder = OrphanedWorker(lambda: self._runtime, lambda: self._reports.unacknowledged())
+        super().__init__(terms, holder)
 
     def __repr__(self) -> str:
         """Returns the dashboard's label. Ray reads it only once, so the rank is in task names."""

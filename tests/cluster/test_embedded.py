@@ -53,10 +53,10 @@ def test_a_node_keeps_failing_then_the_driver_is_killed_and_it_resumes_as_ddp(
         addresses = addresses_of(processes)
         assert addresses and all(map(is_loopback, addresses)), addresses
         first.process.kill()
-    wait_until(lambda: not any(map(is_alive, processes)), "the cluster to end", seconds=20)
+    wait_until(lambda: not any(map(is_alive, processes)), "the cluster to end", seconds=60)
     assert list(home.iterdir()) == []
 
-    steps = len(curve(folder)) // 4 * 4 + 8
+    steps = len(curve(folder)) // 4 * 4 + 12  # The workers have saved a step or two more.
     shape = ["cluster.nodes=1", "cluster.gpus_per_node=1"]
     with driver(folder, "strategy=ddp", f"train.steps={steps}", *shape) as second:
         second.ends_with(0)

@@ -16,6 +16,7 @@ from orchestrator.cluster.actors import START_SECONDS, finished, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.launcher import Launcher
 from orchestrator.cluster.lease import LeaseTerms
+from orchestrator.cluster.orphans import OrphanedStore
 from orchestrator.cluster.run_actor import RunActor
 from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, SnapshotRefused
 from orchestrator.state.snapshot_checksums import block_checksums, is_intact
@@ -52,7 +53,7 @@ class SnapshotStoreActor(RunActor):
         self._checksums: dict[str, Checksums] = {}
         self._damaged: set[str] = set()  # These chunks are no longer listed, and no longer read.
         self._unreported_damage: dict[str, tuple[int, str]] = {}
-        super().__init__(terms)
+        super().__init__(terms, OrphanedStore(self))
 
     def __repr__(self) -> str:
         return "Snapshot store"
