@@ -106,7 +106,7 @@ def test_the_main_job_is_submitted_watched_killed_stopped_and_resubmitted(
         assert all(map(is_loopback, addresses_of(psutil.Process().children(recursive=True))))
         wait_until((folder / "report.html").exists, "a report of the running run")
 
-        os.kill(json.loads((folder / ".driver.json").read_text())["pid"], signal.SIGKILL)
+        os.kill(json.loads((folder / ".driver").read_text())["pid"], signal.SIGKILL)
         assert sorted(run.event("adopted")["pids"]) == sorted(assignments.values())
         run.step(len(curve(folder)) + 2)
         assert "It is started again (restart 1 of 3)" in run.output
