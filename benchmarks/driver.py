@@ -16,6 +16,7 @@ from typing import Any
 from benchmarks.harness import print_table
 from benchmarks.simulated_ray import World
 from orchestrator import load_config
+from orchestrator.cluster.gpu_request import GpuRequest
 from orchestrator.cluster.nodes.discovery import ClusterResources
 from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.setup.workload import preview
@@ -81,7 +82,8 @@ def measure(workers: int, folder: Path) -> list[float]:
     state = initial_state(spec, 0, clock.now())
     controller = TimedController(spec, state, event_log, StopSignal(None), clock)
     with world.in_place_of_ray(), suppress(_Recovered):
-        ray_cluster = RayCluster(WorkerPool(), monitor, profiler, config.elastic.hang_timeout_s)
+        pool, timeout_s = WorkerPool(), config.elastic.hang_timeout_s
+        ray_cluster = RayCluster(pool, monitor, profiler, timeout_s, GpuRequest(pool.launcher))
         controller.run(ray_cluster, preview(config, model)[0])
     event_log.finish(STEPS, "stopped")
     per_step = [(b - a) / (STEPS - 2) for a, b in zip(marks[1], marks[STEPS - 1], strict=True)]

@@ -51,6 +51,13 @@ class Launcher:
         actor_class = self._classes[kind].options(name=name, **on_node(node_id), **options)
         return actor_class.remote(self._terms, *args)
 
+    def start_on_head(self, kind: type[RunActor], role: str) -> Any:
+        """Starts an actor that must keep no other node from idling.
+
+        Returns None unless the actor would be detached, on a cluster that may have an autoscaler.
+        """
+        return None
+
     def kill(self, actor: Any) -> None:
         ray.kill(actor)
 
@@ -87,6 +94,7 @@ class DetachedLauncher(Launcher):
     def __enter__(self) -> Self:
         """Takes the next epoch. From then on, an earlier driver can change nothing."""
         stored = ray_internals.read_from_head(self._namespace, "epoch", None)
+        self._folder.check_not_taken_over()
         self.epoch = max(int(stored or 0), self._folder.last_epoch()) + 1
         ray_internals.write_to_head(self._namespace, "epoch", b"%d" % self.epoch, None)
         self._terms = LeaseTerms.of(self._spec, self.epoch, self._is_embedded)
@@ -115,14 +123,11 @@ class DetachedLauncher(Launcher):
         self._leased.add(actor)
         return actor
 
-    def start_on_head(self, kind: type[RunActor], role: str) -> None:
-        """Starts an actor that serves an autoscaler, which the embedded cluster does not have.
-
-        On any node but the head, the actor would keep the autoscaler from removing that node.
-        """
+    def start_on_head(self, kind: type[RunActor], role: str) -> Any:
         for node in [] if self._is_embedded else ray.nodes():
             if node["Alive"] and ray_internals.HEAD_RESOURCE in node["Resources"]:
-                self.start(kind, role, node["NodeID"])
+                return self.start(kind, role, node["NodeID"])
+        return None
 
     def kill(self, actor: Any) -> None:
         self.check_in_charge(before_change=True)

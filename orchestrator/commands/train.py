@@ -234,7 +234,7 @@ def _train(
             pool.files.copying_to(log.folder, pool.count),
             NodeMonitor(discovery, pool.reserved_gpus, is_start=not found.adoption) as monitor,
         ):
-            cluster = RayCluster(pool, monitor, profiler, timeout_s)
+            cluster = RayCluster(pool, monitor, profiler, timeout_s, found.request)
             if found.group:
                 cluster.continue_with(found.group, found.failure)
             try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.nodes import discovery
+from orchestrator.cluster.gpu_request import GpuRequest
 from orchestrator.cluster.nodes.monitor import NodeMonitor
 from orchestrator.cluster.nodes.profiler import HardwareProfiler, Measurements
 from orchestrator.cluster.nodes.synced_dir import SyncedDir
@@ -30,6 +30,7 @@ class DriverRecord:
     pool: PoolRecord
     measurements: Measurements
     generation: int | None  # This is the pool's number for the controller's latest generation.
+    requested_gpus: int
 
 
 @dataclass
@@ -38,19 +39,21 @@ class RayCluster:
     monitor: NodeMonitor
     profiler: HardwareProfiler
     timeout_s: float
+    request: GpuRequest
     _live_shards: Sequence[tuple[WorkerHandle, SnapshotChunk]] = ()
     _previous_group: WorkerGroup | None = None
     _earlier_failure: Failure | None = None
 
     def check_in_charge(self) -> None:
-        """Raises `TakenOver` if a later driver has the run."""
+        """Raises `TakenOver` if a later driver has the run. Call it often."""
         self.pool.launcher.check_in_charge()
+        self.request.restore_if_withdrawn()
 
     def write_record(self, record: ControllerRecord) -> bool:
         """Stores what the next driver needs. Returns False if Ray's head does not answer."""
         generation = self._previous_group.generation if self._previous_group else None
-        whole = DriverRecord(record, self.pool.record(), self.profiler.measurements, generation)
-        return self.pool.launcher.write_record(whole)
+        parts = self.pool.record(), self.profiler.measurements, generation, self.request.gpus
+        return self.pool.launcher.write_record(DriverRecord(record, *parts))
 
     def continue_with(self, group: WorkerGroup, failure: Failure | None) -> None:
         """Takes on a dead driver's generation, which may have had a `failure` meanwhile."""
@@ -59,8 +62,7 @@ class RayCluster:
         self._earlier_failure = failure
 
     def request_gpus(self, gpus: int) -> None:
-        self.pool.launcher.check_in_charge(before_change=True)
-        discovery.request_gpus(gpus)
+        self.request.set(gpus)
 
     def start_workers(self, plan: Plan, snapshot_nodes: Sequence[str]) -> None:
         """Starts the workers and the snapshot stores that the plan lacks, and does not wait."""

@@ -4,19 +4,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from orchestrator.cluster import gpu_request
+from orchestrator.cluster.gpu_request import GpuRequest
 from orchestrator.cluster.launcher import DetachedLauncher
 from orchestrator.cluster.nodes.profiler import HardwareProfiler
 from orchestrator.cluster.worker import WorkerStatus
 from orchestrator.cluster.worker_group import RunningGeneration, WorkerGroup
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.common.format import numbered
-from orchestrator.controller.handover import Adoption, Generation
+from orchestrator.controller.handover import Adoption
 from orchestrator.controller.ray_cluster import DriverRecord
 from orchestrator.controller.state import ControllerState
 from orchestrator.protocol.worker import Failure
 
 
 class Takeover(NamedTuple):
+    request: GpuRequest
     adoption: Adoption | None = None
     group: WorkerGroup | None = None  # These are the living ranks of the last generation.
     failure: Failure | None = None  # This names its ranks that are gone.
@@ -39,10 +41,8 @@ def take_over(
             why = "have stopped waiting for one" if record else "have another config or other code"
             say(f"An earlier driver's workers {why}. They save what they hold, and exit.")
         launcher.retire(timeout_s)
-        launcher.start_on_head(gpu_request.GpuRequestActor, gpu_request.ROLE)
-        return Takeover(has_retired=has_actors)
-    if not actors[gpu_request.ROLE]:
-        launcher.start_on_head(gpu_request.GpuRequestActor, gpu_request.ROLE)
+        return Takeover(GpuRequest(launcher), has_retired=has_actors)
+    request = GpuRequest(launcher, record.requested_gpus, actors[gpu_request.ROLE])
     profiler.measurements = record.measurements
     workers = pool.adopt(record.pool, actors, timeout_s)
     # A probe cannot be continued, and its ranks may wait forever for one that never got the call.
@@ -50,20 +50,23 @@ def take_over(
     workers = {handle: workers[handle] for handle in pool.handles}
     pids = [status.pid for status in workers.values()]
     adoption = Adoption(record.controller, launcher.epoch, pids, False, 0)
-    if not (generation := record.controller.generation):
-        return Takeover(adoption)
-    assert record.generation is not None
-    return _with_ranks(adoption, generation, record.generation, pool, workers, timeout_s)
+    takeover = Takeover(request, adoption)
+    if record.generation is None:
+        return takeover
+    return _with_ranks(takeover, record.generation, pool, workers, timeout_s)
 
 
 def _with_ranks(
-    adoption: Adoption,
-    generation: Generation,
+    takeover: Takeover,
     number: int,
     pool: WorkerPool,
     workers: dict[WorkerHandle, WorkerStatus],
     timeout_s: float,
 ) -> Takeover:
+    """Adds the living ranks of the dead driver's last generation, which has this `number`."""
+    adoption = takeover.adoption
+    assert adoption and adoption.record.generation
+    generation = adoption.record.generation
     by_process = {(handle.node.id, status.pid): handle for handle, status in workers.items()}
     ranks = [by_process.get((worker["node"], worker["pid"])) for worker in generation.workers]
     living = [handle for handle in ranks if handle]
@@ -80,4 +83,4 @@ def _with_ranks(
         detail = f"The run lost {numbered('rank', lost)} while it had no driver."
         failure = Failure("worker_died", detail)
     adoption = adoption._replace(is_generation_whole=all(has_begun), acknowledged=acknowledged)
-    return Takeover(adoption, group, failure)
+    return Takeover(takeover.request, adoption, group, failure)

@@ -17,6 +17,7 @@ from orchestrator.controller.ray_cluster import RayCluster
 RayCluster.{} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 sys.exit(main(sys.argv[1:]))
 """
+REQUEST = b"autoscaler_resource_request"
 KEYS = "strategy=zero1", "checkpoint.every_steps=4", "elastic.min_gpus=2"
 
 
@@ -27,7 +28,7 @@ def pids_of(plan):
 def left_on(cluster):
     """Returns the names of the living actors, and the request to the autoscaler."""
     with attached(cluster) as gcs:
-        request = json.loads(gcs.internal_kv_get(b"autoscaler_resource_request", None))
+        request = json.loads(gcs.internal_kv_get(REQUEST, None))
         return [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)], request
 
 
@@ -39,6 +40,20 @@ def kill(run):
 def assert_each_step_is_logged_once(folder):
     steps = [line["step"] for line in lines_of(folder / "metrics.jsonl")]
     assert steps == list(range(1, len(steps) + 1))
+
+
+def assert_asks_again_after_a_withdrawal(cluster):
+    """Ends the lease of the request's actor, as happens if the driver stands still too long."""
+    with attached(cluster) as gcs:
+
+        def request_actors():
+            named = ray.util.list_named_actors(all_namespaces=True)
+            return [actor for actor in named if "/request-" in actor["name"]]
+
+        (old,) = request_actors()
+        ray.get_actor(**old).__ray_call__.remote(lambda actor: actor._lease.expire("of a test"))
+        wait_until(lambda: request_actors() not in ([], [old]), "another actor")
+        wait_until(lambda: b"GPU" in gcs.internal_kv_get(REQUEST, None), "the request")
 
 
 def test_drivers_come_and_go_while_the_workers_train(start, cluster, undisturbed):
@@ -74,6 +89,7 @@ def test_drivers_come_and_go_while_the_workers_train(start, cluster, undisturbed
             assert_each_step_is_logged_once(folder)
             saved = [event["step"] for event in events(folder, "checkpoint")]
             assert saved == list(range(4, saved[-1] + 1, 4)) and unseen + 4 in saved
+            assert_asks_again_after_a_withdrawal(cluster)
             os.kill(pids[1], signal.SIGKILL)
             assert third.process.wait(300) == -signal.SIGKILL
 

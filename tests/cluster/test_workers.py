@@ -122,7 +122,7 @@ def test_a_damaged_copy_of_the_tokens_is_reported_and_replaced(pool, tmp_path, l
     spec = replace(spec, tokens=Path(f"/proc/self/fd/{os.open(spec.tokens, os.O_RDONLY)}"))
     monkeypatch.setattr(pool, "synced_dirs", [directory := SyncedDir.of(spec.tokens)])
     discovery = NodeDiscovery(load_config(), (), list, pool.synced_dirs)
-    cluster = RayCluster(pool, NodeMonitor(discovery, pool.count), None, TIMEOUT_S)
+    cluster = RayCluster(pool, NodeMonitor(discovery, pool.count), None, TIMEOUT_S, None)
     copy, _ = group_of(pool).call(_contents, directory).result
     overwrite_middle(copy / "tokens")
 
