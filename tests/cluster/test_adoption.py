@@ -93,14 +93,24 @@ def test_drivers_come_and_go_while_the_workers_train(start, cluster, undisturbed
             os.kill(pids[1], signal.SIGKILL)
             assert third.process.wait(300) == -signal.SIGKILL
 
-    with start(*keys) as fourth:
+    with start(*keys, program=DIES_IN.format("request_gpus")) as fourth:
         assert fourth.event("adopted", 3)["phase"] == "recovering"
-        assert fourth.event("restore")["source"] == "memory"
-        fourth.step(len(curve(folder)) + 2)
-        last_pids = pids_of(events(folder, "plan")[-1])
-        assert pids[0] in last_pids and pids[1] not in last_pids
-        fourth.stop_after_more_steps()
-    assert [event["cause"] for event in events(folder, "failure")] == ["worker_died"]
+        assert fourth.process.wait(300) == -signal.SIGKILL  # The new worker is still starting.
+    with start(*keys) as fifth:
+        adopted = fifth.event("adopted", 4)
+        fifth.event("restore")
+        fifth.step(len(curve(folder)) + 4)
+        plan = events(folder, "plan")[-1]
+        assert (adopted["phase"], sorted(adopted["pids"])) == ("planning", pids_of(plan))
+        assert pids[0] in pids_of(plan) and pids[1] not in pids_of(plan)
+        kill(fifth)
+    os.kill(plan["workers"][0]["pid"], signal.SIGKILL)
+    with start(*keys) as sixth:
+        assert "lost rank 0 while it had no driver" in sixth.event("failure", 2)["detail"]
+        sixth.event("restore", 2)
+        sixth.stop_after_more_steps()
+    assert [event["cause"] for event in events(folder, "failure")] == ["worker_died"] * 2
+    assert [event["source"] for event in events(folder, "restore")] == ["memory"] * 2
     assert left_on(cluster) == ([], []) and not list(folder.glob("checkpoints/.draft-*"))
     undisturbed.assert_same(folder)
 
