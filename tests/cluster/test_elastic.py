@@ -58,6 +58,10 @@ def test_eight_to_four_to_six_gpus_and_then_a_frozen_worker(start, cluster, undi
 
     assert logged(run, "failure", "cause") == ["node_died", "hang"]
     assert f"Rank 1 (process {workers[1]['pid']} " in logged(run, "failure", "detail")[1]
+    frozen = events(run.folder, "failure")[1]
+    _, stopped, *others = (run.folder / frozen["stacks"]).read_text().split("=== Rank ")
+    assert frozen["ranks"] == [1] and "was stopped by a signal" in stopped
+    assert len(others) == 5 and all("engine/loop.py" in text for text in (stopped, *others))
     assert set(logged(run, "restore", "source")) == {"memory"}
     pids = [{worker["pid"] for worker in plan} for plan in logged(run, "plan", "workers")]
     assert pids[1] < pids[0] and pids[1] < pids[2], "survivors keep their process"

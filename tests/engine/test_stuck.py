@@ -6,6 +6,7 @@ With a GPU the ranks use NCCL. The others then run ahead of the stuck rank, and 
 import pickle
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from orchestrator.cluster import hangs
 from orchestrator.common.progress import PROGRESS, phase
 from orchestrator.data.tokenizer import ByteTokenizer
+from orchestrator.engine.callbacks import Callback
 from orchestrator.engine.liveness import RankObserver
 from orchestrator.engine.loop import TrainLoop
 from orchestrator.engine.snapshotter import Snapshotter
@@ -79,6 +81,14 @@ def training(run, ranks_layout, *callbacks, cpu=False):
         ranks.kill()
 
 
+class WaitsForTheGpu(Callback):
+    """On NCCL this blocks a healthy rank in a call that its stack does not show to be a wait."""
+
+    def on_start(self, trainer):
+        device = torch.get_device_module(trainer.grid.device)
+        trainer.stages[-1].layers[-1].register_forward_hook(lambda *_: device.synchronize())
+
+
 @pytest.mark.parametrize(
     ("ranks_layout", "phases"),
     [
@@ -101,7 +111,7 @@ def test_only_the_stuck_rank_is_not_waiting_in_every_phase(tmp_path, ranks_layou
         return not_waiting == [1] and is_new and "in sleep" in inspections[1].stacks
 
     found = set()
-    with training(run, ranks_layout) as wait_for_hang:
+    with training(run, ranks_layout, WaitsForTheGpu()) as wait_for_hang:
         for _ in phases:
             inspections = wait_for_hang(is_only_rank_1_stuck)
             (hit,) = stuck_ranks.hits(run.folder)
@@ -110,6 +120,18 @@ def test_only_the_stuck_rank_is_not_waiting_in_every_phase(tmp_path, ranks_layou
             found.add(hit["phase"])
             Path(hit["file"]).unlink()
     assert found == set(phases)
+
+
+def test_a_rank_whose_gpu_has_unfinished_work_is_waiting(monkeypatch):
+    is_idle, gpu = threading.Event(), torch.device("cuda", 0)
+    stream = SimpleNamespace(synchronize=is_idle.wait)
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stream)
+    with phase("step"), ThreadPoolExecutor(1) as other_thread:
+        try:
+            assert other_thread.submit(RankObserver().inspect, gpu).result().is_waiting
+        finally:
+            is_idle.set()
+        assert not other_thread.submit(RankObserver().inspect, gpu).result().is_waiting
 
 
 class LosesItsMessages(MidStep):
