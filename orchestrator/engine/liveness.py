@@ -65,7 +65,7 @@ class RankObserver:
 
 def _mib_read() -> int:
     """Counts what the process has read from storage, also through a mapped file's page faults."""
-    with suppress(psutil.Error, OSError, AttributeError):  # Some kernels keep no such count.
+    with suppress(Exception):  # Without such a count in the kernel, psutil raises many kinds.
         return int(psutil.Process().io_counters().read_bytes) // 2**20
     return 0
 
