@@ -110,7 +110,7 @@ class HealthMonitor:
         self._wait_for_answers()
 
     def _wait_for_answers(self) -> dict[Member, Any]:
-        heartbeats, answers = self._heartbeats, {}
+        heartbeats, answers = self._heartbeats, dict[Member, Any]()
         while True:
             answers |= heartbeats.poll(POLL_SECONDS)
             # Ray takes seconds to fail a call to a dead node, and `alive_nodes` knows at once.
