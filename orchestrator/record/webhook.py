@@ -20,6 +20,7 @@ from urllib.parse import unquote, urlsplit
 
 from orchestrator.common.secrets import HIDDEN, hide_secrets
 from orchestrator.common.storage import RetryPolicy
+from orchestrator.record.claim import TakenOver
 from orchestrator.record.display import Display, name_of_run
 from orchestrator.record.logs import Line
 
@@ -55,6 +56,9 @@ class Webhook:
         ending: Line = {"status": "stopped"}
         try:
             yield
+        except TakenOver:
+            self._run_dir = None  # The run goes on under another driver, so it has not ended.
+            raise
         except Exception as error:
             ending = {"status": "failed", "detail": hide_secrets(str(error))}
             if self._finish and self._finish["status"] != "failed":  # The last upload has failed.

@@ -13,6 +13,7 @@ from orchestrator.cli.main import main
 from orchestrator.common import storage
 from orchestrator.config.resume import unsaved_overrides
 from orchestrator.record import webhook as module
+from orchestrator.record.claim import TakenOver
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.report import write_report
 from orchestrator.record.webhook import Webhook
@@ -74,6 +75,12 @@ def test_a_failure_that_the_log_lacks_is_sent_with_its_reason(was_done):
 def test_a_command_that_never_held_the_run_sends_nothing():
     with hook() as server, pytest.raises(RunFailed), Webhook(server.url).sending():
         raise RunFailed("Another driver has it.")
+    assert server.events == []
+
+
+def test_a_driver_that_another_has_replaced_does_not_report_the_run_as_failed():
+    with hook() as server, pytest.raises(TakenOver), following(server.url):
+        raise TakenOver("run")
     assert server.events == []
 
 
