@@ -1,8 +1,9 @@
 """A run on the fake cluster that takes real requests, and the shells that send them."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from threading import Thread
 
 from orchestrator import RunFailed
 from orchestrator.record.folder import RunFolder
@@ -17,11 +18,17 @@ def eventually(condition):
     return found
 
 
-def in_shell(command, *args, **options):
-    """Runs a command on a thread, and returns its future."""
-    executor = ThreadPoolExecutor(1)
-    future = executor.submit(command, *args, **options)
-    executor.shutdown(wait=False)
+def in_shell(command, folder):
+    """Returns the command's future. Its thread is a daemon, so a test that fails can still exit."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(command(folder))
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
     return future
 
 
