@@ -1,13 +1,16 @@
-"""Measures the guards: `python -m benchmarks.guards [cost alarms faults]`.
+"""Measures the guards: `python -m benchmarks.guards [cost alarms faults names]`.
 
 `cost` times a step with and without them. `alarms` counts what they report in long undisturbed
-runs. `faults` finds the smallest planted error that an audit notices.
+runs. `faults` finds the smallest planted error that an audit notices. `names` plants random
+faults, and counts how often the right rank is named.
 """
 
 import argparse
 import math
+import random
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,15 +39,23 @@ OFF = {"guard.spikes": "off", "guard.replay": False, "guard.audit_every_steps": 
 COST_LAYOUTS = {"ddp": {"dp": 2}, "zero3": {"dp": 2, "zero": 3}, "pp": {"pp": 2}, "tp": {"tp": 2}}
 ROUNDING = {"none": None, "backward": ROUNDS_BACKWARD, "both passes": ROUNDS_EVERYWHERE}
 LONG_RUNS = [
-    ("text", 8, "llama", "fp32", "both passes"),
     ("text", 8, "llama", "bf16", "backward"),
-    ("chat", 2, "llama", "bf16", "both passes"),
-    ("chat", 4, "mixtral", "bf16", "both passes"),
+    ("chat", 1, "llama", "fp32", "both passes"),
+    ("chat", 2, "mixtral", "bf16", "both passes"),
     ("40 chats", 2, "llama", "bf16", "both passes"),
     ("40 chats", 2, "llama", "fp16", "backward"),
 ]
 """Each has the data, the rows in a step, the family, the precision and the added rounding noise."""
 FACTORS = (1.001, 1.003, 1.01, 1.03, 1.1, 1.3, 2.0, 4.0)
+NAME_LAYOUTS: list[dict[str, Any]] = [
+    {"dp": 3, "zero": 3},
+    {"dp": 2, "pp": 2},
+    {"pp": 2, "tp": 2, "sequence_parallel": True},
+    {"dp": 2, "cp": 2, "zero": 1},
+    {"dp": 4, "ep": 2},
+]
+PLACES = "forward", "backward", "weights"
+ENDINGS = "Named", "Among the suspects", "Not noticed", "Wrong rank"
 
 
 def new_run(folder: Path, data: str, settings: dict[str, Any], **fields: Any) -> Run:
@@ -134,8 +145,7 @@ def _smallest_faults(grid: ParallelDims, spec: TrainSpec) -> list[float | str]:
         trainer.optimizer.zero_grad()
         return True
 
-    places = "forward", "backward", "weights"
-    return [next((f for f in FACTORS if is_found(where, f)), "none") for where in places]
+    return [next((f for f in FACTORS if is_found(where, f)), "none") for where in PLACES]
 
 
 def faults(folder: Path) -> Iterator[list[Any]]:
@@ -146,11 +156,49 @@ def faults(folder: Path) -> Iterator[list[Any]]:
         yield [precision, *on_ranks(layout(LAYERS, micro_batch=8), _smallest_faults, spec)[0]]
 
 
+def _endings(grid: ParallelDims, spec: TrainSpec, faults: int) -> Counter[str]:
+    trainer, draw, endings = started(grid, spec), random.Random(0), Counter[str]()
+    for _ in range(faults):
+        rank, kind = draw.randrange(grid.layout.gpus), draw.choice([1.5, 3.0, -1.0, "huge", "nan"])
+        where, times = draw.choice(PLACES), draw.choice([1, 1, None])
+        if grid.rank == rank:
+            fault = wrong_numbers.plant(spec.config.run.dir, kind, where, rank=rank, times=times)
+        try:
+            trainer.step(ControlFlags())
+            endings["Not noticed"] += 1
+        except UntrustedState as error:
+            trainer.optimizer.zero_grad()
+            named, suspects = error.report.ranks, error.report.suspects
+            found = "Named" if named else "Among the suspects"
+            endings[found if rank in (named or suspects) else "Wrong rank"] += 1
+        if grid.rank == rank:
+            fault.unlink()
+        if endings["Not noticed"]:  # The update may have spoiled the weights.
+            trainer.restore(None)
+    return endings
+
+
+def names(folder: Path, faults: int) -> Iterator[list[Any]]:
+    keys = {"train.steps": 10**6, "train.global_batch": 8, "train.precision": "bf16"}
+    keys |= {"guard.audit_every_steps": 1, "data.seq_len": 32}
+    for fields in NAME_LAYOUTS:
+        run = new_run(folder, "text", keys, **(EXPERTS if "ep" in fields else {}))
+        for rounding, callback in ROUNDING.items():
+            callbacks = [path for path in (wrong_numbers.CALLBACK, callback) if path]
+            spec, how = (
+                restarted(run, {"train.callbacks": callbacks}).spec,
+                layout(LAYERS, **fields),
+            )
+            endings = on_ranks(how, _endings, spec, faults, shared=True)[0]
+            yield [how, rounding, *(endings[name] for name in ENDINGS)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "alarms", "faults"])
+    parser.add_argument("parts", nargs="*", default=["cost", "alarms", "faults", "names"])
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=30)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -166,6 +214,9 @@ def main() -> None:
             header = ["Precision", "Activation", "Its gradient", "A weight's gradient"]
             title = "The smallest factor on one tensor that an audit finds"
             print_table(title, header, faults(folder))
+        if "names" in args.parts:
+            header = ["Layout", "Added rounding", *ENDINGS]
+            print_table("Random faults in audited bf16 steps", header, names(folder, args.faults))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 WINDOW_STEPS, MIN_STEPS = 128, 3
-DEVIATIONS = 6  # A spike is at least this many standard deviations above the window's mean.
-MIN_LOSS_RISE, MIN_NORM_RISE = math.log(1.25), math.log(4)  # It is also at least this far above it.
-SHORT_WINDOW = 16  # With n steps in the window, the margins are 1 + SHORT_WINDOW / n times as wide.
+DEVIATIONS = 8  # A spike is at least this many standard deviations above the window's mean.
+MIN_LOSS_RISE, MIN_NORM_RISE = math.log(1.2), math.log(16)
+"""A spike is also at least this far above the mean. With small batches, a healthy run has single
+steps whose norm is ten times the usual one."""
+SHORT_WINDOW_MARGIN = 8  # This is divided by the window's length, and added to the margin.
 MAX_STREAK = 3  # After this many spikes in a row, their level is the new normal.
 SMALLEST_NORM = 1e-30
 
@@ -61,7 +63,7 @@ def _limit(values: Sequence[float], min_rise: float) -> float:
         return math.inf
     mean = sum(values) / count
     spread = math.dist(values, [mean] * count) / math.sqrt(count)
-    return mean + (1 + SHORT_WINDOW / count) * max(DEVIATIONS * spread, min_rise)
+    return mean + max(DEVIATIONS * spread, min_rise) + SHORT_WINDOW_MARGIN / count
 
 
 def _logarithms(loss: float, norm: float) -> tuple[float, float]:

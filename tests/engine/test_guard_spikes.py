@@ -2,7 +2,9 @@
 
 import itertools
 import json
+from collections import Counter
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,9 +14,11 @@ from torch import nn
 from examples import own_model
 from orchestrator.common.checksum import checksum
 from orchestrator.data.sequences import shuffled
+from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.protocol.guards import ChecksPassed, Miscomputed, ReplaysStopped, Spike
 from orchestrator.state.manifest import MANIFEST, read_manifest, read_train_state
 from tests.support.guarded import findings, restarted
+from tests.support.ranks import on_ranks
 from tests.support.reference import adamw, assert_same_curve, assert_same_weights, load_model
 from tests.support.runs import Run, layout, random_rows, save_model
 from tests.support.wrong_numbers import CALLBACK, hits, plant
@@ -116,6 +120,29 @@ def test_an_overflow_in_fp16_costs_no_replay_but_a_wrong_loss_does(tmp_path, mod
     first, second = run.train(layout(LAYERS))
     assert first["skipped"] and second["loss_scale"] == first["loss_scale"] / 2
     assert "skipped" not in second and findings(run) == [Miscomputed(2, (0,))]
+
+
+def _operations_of_a_step(grid, spec):
+    """Returns how often the second step calls each collective, and reads a value on the host."""
+    trainer = Trainer(spec, grid)
+    trainer.restore(None)
+    trainer.step(ControlFlags())
+    reads, tolist = [], torch.Tensor.tolist
+    counting = patch.object(torch.Tensor, "tolist", lambda x: reads.append(1) or tolist(x))
+    with counting, torch.profiler.profile() as profile:
+        trainer.step(ControlFlags())
+    names = (event.name for event in profile.events())
+    waits = Counter(name for name in names if name.startswith(("c10d::", "aten::item")))
+    return waits + Counter(tolist=len(reads))
+
+
+def test_an_ordinary_step_has_no_more_collectives_or_waits_than_without_guards(tmp_path, model):
+    run, how = Run.create(tmp_path / "run", model, random_rows()), layout(LAYERS, dp=2, pp=2)
+    off, default, audited = (
+        on_ranks(how, _operations_of_a_step, restarted(run, settings).spec, shared=True)
+        for settings in ({"guard.replay": False}, {}, {"guard.audit_every_steps": 2})
+    )
+    assert default == off and audited[0].total() > 2 * off[0].total() > 0
 
 
 class Counting(nn.Module):

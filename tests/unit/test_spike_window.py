@@ -35,7 +35,7 @@ def test_noise_is_no_spike(spread):
     assert found == [] and len(window.log_losses) == WINDOW_STEPS
 
 
-@pytest.mark.parametrize("spike", [(3.0, 1.0), (2.0, 6.0), (math.nan, 1.0), (2.0, math.inf)])
+@pytest.mark.parametrize("spike", [(3.5, 1.0), (2.0, 20.0), (math.nan, 1.0), (2.0, math.inf)])
 def test_a_high_loss_or_norm_is_a_spike(spike):
     assert spikes_in([*noisy(200), spike, *noisy(9)])[0] == [200]
 
@@ -46,7 +46,7 @@ def test_a_fall_is_no_spike_and_a_step_without_targets_does_not_count():
 
 
 def test_a_huge_spike_does_not_hide_the_next():
-    assert spikes_in([*noisy(200), (1e9, 1e30), *noisy(3), (3.0, 1.0)])[0] == [200, 204]
+    assert spikes_in([*noisy(200), (1e9, 1e30), *noisy(3), (3.5, 1.0)])[0] == [200, 204]
 
 
 def test_a_lasting_change_of_level_becomes_the_new_normal():
@@ -55,7 +55,7 @@ def test_a_lasting_change_of_level_becomes_the_new_normal():
 
 
 def test_spikes_that_keep_coming_become_normal():
-    steps = [(4.0, 8.0) if index % 10 == 9 else step for index, step in enumerate(noisy(1000))]
+    steps = [(4.0, 30.0) if index % 10 == 9 else step for index, step in enumerate(noisy(1000))]
     found, _ = spikes_in([*noisy(200), *steps])
     assert found and max(found) < 400
 
