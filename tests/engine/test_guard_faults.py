@@ -121,6 +121,14 @@ def test_an_audit_finds_a_quiet_fault(prepare, how, where, times, rank, ranks, s
     assert findings(run) == [ChecksPassed(1), StateSpoiled(2, "audit", ranks, suspects)]
 
 
+@pytest.mark.parametrize("where", ["forward", "backward", "weights"])
+def test_an_audit_in_bf16_finds_a_wrong_sign_which_keeps_the_norm(prepare, where):
+    settings = {"guard.audit_every_steps": 1, "train.precision": "bf16"}
+    run, _ = prepare(how := two_layers(dp=2), settings)
+    plant(run.folder, -1.0, where, rank=1)
+    assert run.train(how) == [] and findings(run) == [StateSpoiled(1, "audit", (1,))]
+
+
 @pytest.mark.parametrize(("settings", "step"), [({}, STEPS), ({"guard.audit_every_steps": 2}, 2)])
 def test_replicas_are_compared_after_an_audit_and_before_the_last_save(prepare, settings, step):
     run, _ = prepare(how := two_layers(dp=3), settings)

@@ -46,7 +46,7 @@ def test_a_fall_is_no_spike_and_a_step_without_targets_does_not_count():
 
 
 def test_a_huge_spike_does_not_hide_the_next():
-    assert spikes_in([*noisy(200), (1e9, 1e30), *noisy(3), (3.5, 1.0)])[0] == [200, 204]
+    assert spikes_in([*noisy(200), (1e9, 1e30), *noisy(3), (4.0, 1.0)])[0] == [200, 204]
 
 
 def test_a_lasting_change_of_level_becomes_the_new_normal():

@@ -16,6 +16,9 @@ Kind = Literal["activation", "gradient", "weight", "loss", "message"]
 NEGLIGIBLE_SHARE = 0.03
 """A norm counts as at least this share of the largest of its kind. Some gradients are zero in exact
 arithmetic, such as that of the keys' bias, so their computed value is pure rounding error."""
+DISTANCE_FACTOR, ROUTED_DISTANCE_FACTOR = 10, 25
+"""Rounding moves a tensor much more than it changes its norm, so the distance may be this many
+times the tolerance. The second factor is for activations whose tokens may go to other experts."""
 MIN_LOSS_TOKENS = 64  # A summed loss counts as at least this many nats, or one for each target.
 
 
@@ -47,19 +50,35 @@ class Label(NamedTuple):
 class Entry(NamedTuple):
     label: Label
     norm: float
-    total: float  # This sum of the elements shows errors that keep the norm, such as a wrong sign.
+    total: float  # This is the sum of the elements. It helps to find where an error began.
+    sketch: Sequence[float] = ()
+    """These random projections show errors that keep the norm. Only a detailed trace has them."""
 
 
-Summary = dict[Label, float]
+Summary = dict[Label, Entry]
 
 
 def summarise(entries: Iterable[Entry]) -> Summary:
-    """Returns each label's norm over all micro-batches. Messages are left out."""
-    norms = defaultdict(list)
-    for label, norm, _ in entries:
-        if label.kind != "message":
-            norms[label].append(norm)
-    return {label: math.hypot(*values) for label, values in norms.items()}
+    """Returns one entry for each label, over all micro-batches. Messages are left out."""
+    by_label = defaultdict(list)
+    for entry in entries:
+        if entry.label.kind != "message":
+            by_label[entry.label].append(entry)
+    summary = {}
+    for label, group in by_label.items():
+        _, norms, totals, sketches = zip(*group, strict=True)
+        sketch = [sum(values) for values in zip(*filter(None, sketches), strict=True)]
+        summary[label] = Entry(label, math.hypot(*norms), sum(totals), sketch)
+    return summary
+
+
+def distance(a: Entry, b: Entry, floor: float) -> float:
+    """Estimates the norm of two tensors' difference, as a share of their size or of `floor`."""
+    if not a.sketch or not b.sketch:
+        return 0.0
+    norm = max(a.norm, b.norm, floor) * math.sqrt(len(a.sketch))
+    gap, scale = math.dist(a.sketch, b.sketch), max(norm, math.hypot(*a.sketch))
+    return gap / scale if scale and math.isfinite(gap + scale) else 0.0
 
 
 def deviation(a: float, b: float, floor: float = 0.0) -> float:
@@ -95,6 +114,7 @@ class Comparison:
     layout: Layout
     tolerance: Tolerance
     targets: int  # This counts the target tokens of the global batch.
+    has_experts: bool
 
     def agree(self, a: Outcome, b: Outcome) -> bool:
         return not self.differing_work(a, b) and not self.differing_shares(a, b)
@@ -118,16 +138,24 @@ class Comparison:
     def deviations(self, a: Outcome, b: Outcome, home: int) -> dict[Label, float]:
         first, second, floors = a.summaries[home], b.summaries[home], self.floors(a, b, home)
         return {
-            label: deviation(first[label], second[label], floors.get(label.kind, 0.0))
+            label: self.difference(first[label], second[label], floors.get(label.kind, 0.0))
             for label in first.keys() & second.keys()
             if self.is_comparable(label, a, b)
         }
+
+    def difference(self, a: Entry, b: Entry, floor: float) -> float:
+        """Returns how much two tensors differ, in the units of the tolerance."""
+        is_routed = self.has_experts and a.label.is_forward
+        factor = ROUTED_DISTANCE_FACTOR if is_routed else DISTANCE_FACTOR
+        return max(deviation(a.norm, b.norm, floor), distance(a, b, floor) / factor)
 
     def floors(self, a: Outcome, b: Outcome, home: int) -> dict[Kind, float]:
         gradients: tuple[Kind, ...] = "weight", "gradient"
         summaries = a.summaries[home], b.summaries[home]
         floors = {
-            kind: floor_of(*([n for x, n in each.items() if x.kind == kind] for each in summaries))
+            kind: floor_of(
+                *([x.norm for x in each.values() if x.label.kind == kind] for each in summaries)
+            )
             for kind in gradients
         }
         return floors | {"loss": max(self.targets / self.layout.dp, MIN_LOSS_TOKENS)}
@@ -141,9 +169,9 @@ class Comparison:
 
     def has_exact_forward(self, a: Outcome, b: Outcome) -> bool:
         return not any(
-            deviation(norm, second[label])
+            self.difference(entry, second[label], 0.0)
             for first, second in zip(a.summaries, b.summaries, strict=True)
-            for label, norm in first.items()
+            for label, entry in first.items()
             if label.is_forward and label in second
         )
 

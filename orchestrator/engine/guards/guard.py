@@ -17,6 +17,7 @@ from orchestrator.protocol.guards import (
     Spike,
     StateSpoiled,
 )
+from strategies.parallel.expert import find_experts
 
 if TYPE_CHECKING:
     from orchestrator.engine.trainer import Trainer
@@ -137,7 +138,8 @@ class StepGuard:
     def _new_replay(self, compute: Compute, targets: int) -> Replay:
         trainer, kernels = self._trainer, self._trainer.fallback.kernels
         tolerance = TOLERANCES[trainer.spec.config.train.precision]
-        comparison = Comparison(trainer.grid.layout, tolerance, targets)
+        (holds_experts,) = trainer.all_gather_scalars(any(map(find_experts, trainer.stages)))
+        comparison = Comparison(trainer.grid.layout, tolerance, targets, any(holds_experts))
         again = partial(self._compute_again, compute)
         return Replay(trainer.grid, comparison, again, self._shift(), is_compiled=kernels.compile)
 

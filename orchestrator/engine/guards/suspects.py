@@ -14,7 +14,6 @@ from orchestrator.engine.guards.compare import (
     Entry,
     Label,
     Outcome,
-    deviation,
     home_ranks,
 )
 
@@ -94,14 +93,15 @@ class SuspectFinder:
     def _errors(
         self, a: Outcome, b: Outcome, home: int, first: Sequence[Entry], second: Sequence[Entry]
     ) -> Iterator[tuple[Label, float, float]]:
-        """Yields, in order, each tensor's label, its norm's deviation and its sum's deviation."""
+        """Yields, in order, each tensor's label, its difference, and that of its sum."""
         floors, others = self.comparison.floors(a, b, home), dict(_numbered(second))
-        for key, (label, norm, total) in _numbered(first):
+        for key, entry in _numbered(first):
+            label, norm, total, _ = entry
             if (other := others.get(key)) and self.comparison.is_comparable(label, a, b):
                 floor = floors.get(label.kind, 0.0)
                 scale, gap = max(norm, other.norm, floor), abs(total - other.total)
                 in_sum = gap / scale if scale and math.isfinite(gap) else 0.0
-                yield label, deviation(norm, other.norm, floor), in_sum
+                yield label, self.comparison.difference(entry, other, floor), in_sum
 
     def _verdict(
         self, errors: Iterator[tuple[Label, float, float]], smallest: float, exact_forward: bool
@@ -111,10 +111,10 @@ class SuspectFinder:
         There is doubt if rounding could also explain the rank's own error.
         """
         tolerance, received, verdict = self.comparison.tolerance, 0.0, None
-        for label, in_norm, in_sum in errors:
-            error = max(in_norm, in_sum)
+        for label, difference, in_sum in errors:
+            error = max(difference, in_sum)
             limit = tolerance.forward if label.is_forward else tolerance.backward
-            is_certain = in_norm > limit or (exact_forward and label.is_forward and error > 0)
+            is_certain = difference > limit or (exact_forward and label.is_forward and error > 0)
             if label.is_received and is_certain:
                 break
             if label.is_received:
@@ -154,5 +154,5 @@ def _numbered(entries: Sequence[Entry]) -> Iterator[tuple[tuple[Label, int], Ent
 
 
 def _largest_norm(outcome: Outcome, homes: Collection[int]) -> float:
-    norms = (norm for home in homes for norm in outcome.summaries[home].values())
+    norms = (entry.norm for home in homes for entry in outcome.summaries[home].values())
     return max((math.inf if math.isnan(norm) else norm for norm in norms), default=0.0)

@@ -5,7 +5,7 @@ A reduced gradient no longer shows whose numbers were wrong, so these are taken 
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from orchestrator.engine.guards.compare import Entry, Label
 from strategies import hooks, torch_internals
+from strategies.batch import to_device
 from strategies.parallel.expert import find_experts
 from strategies.stage import Stage
 
 LOSS = Label("loss", "loss", is_forward=True)
+SKETCH_SIZE = 8
 
 
 class Trace:
@@ -26,18 +28,48 @@ class Trace:
         self.is_detailed = is_detailed
         self._labels: list[Label] = []
         self._values: list[Tensor] = []
+        self._sketches: dict[int, Tensor] = {}  # The keys are indices of `_labels`.
 
     def add(self, label: Label, tensor: Tensor | None) -> None:
         if tensor is None:  # Autograd passes None for a gradient that is not defined.
             return
         tensor = tensor.detach() if tensor.is_floating_point() else tensor.float()
         dtype = torch.promote_types(tensor.dtype, torch.float32)
+        if self.is_detailed and label.kind not in ("message", "loss") and tensor.numel():
+            self._sketches[len(self._labels)] = _sketch(tensor)
         self._labels.append(label)
         self._values += torch.linalg.vector_norm(tensor, dtype=dtype), tensor.sum(dtype=dtype)
 
     def read(self) -> list[Entry]:
-        values = torch.stack(self._values).tolist() if self._values else []
-        return list(map(Entry, self._labels, values[::2], values[1::2]))
+        values = _to_host(self._values)
+        sketches = dict(zip(self._sketches, _to_host([*self._sketches.values()]), strict=True))
+        return [
+            Entry(label, values[2 * index], values[2 * index + 1], sketches.get(index, ()))
+            for index, label in enumerate(self._labels)
+        ]
+
+
+def _to_host(tensors: list[Tensor]) -> list[Any]:
+    return torch.stack(tensors).tolist() if tensors else []
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    """Returns several sums of the elements, each with a fixed random sign for each row and column.
+
+    The root mean square of two sketches' difference estimates the norm of the tensors' difference.
+    """
+    matrix = torch.atleast_2d(tensor).flatten(0, -2)
+    rows, columns = (
+        _signs(seed, 1 << size.bit_length(), tensor.dtype, tensor.device)[:size]
+        for seed, size in enumerate(matrix.shape)
+    )
+    return (matrix @ columns * rows).sum(0, dtype=torch.float32)
+
+
+@cache
+def _signs(seed: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    bits = torch.randint(2, (count, SKETCH_SIZE), generator=torch.Generator().manual_seed(seed))
+    return to_device((2 * bits - 1).to(dtype), device)
 
 
 class Tracer:
