@@ -130,8 +130,12 @@ def reference(llama):
 
 @pytest.fixture
 def packed(tmp_path, llama):
-    """Returns the spec of a compiled run on packed rows, whose curve is that of `reference`."""
-    return Run.create(tmp_path, llama, random_rows(), PACKED | COMPILED).spec
+    """Returns the spec of a compiled run on packed rows, whose curve is that of `reference`.
+
+    Its last step is audited, and the audit's hooks must not make a layer compile again.
+    """
+    settings = PACKED | COMPILED | {"guard.audit_every_steps": 3}
+    return Run.create(tmp_path, llama, random_rows(), settings).spec
 
 
 @pytest.mark.parametrize(

@@ -125,8 +125,9 @@ def test_an_audit_finds_a_quiet_fault(prepare, how, where, times, rank, ranks, s
 def test_an_audit_in_bf16_finds_a_wrong_sign_which_keeps_the_norm(prepare, where):
     settings = {"guard.audit_every_steps": 1, "train.precision": "bf16"}
     run, _ = prepare(how := two_layers(dp=2), settings)
-    plant(run.folder, -1.0, where, rank=1)
-    assert run.train(how) == [] and findings(run) == [StateSpoiled(1, "audit", (1,))]
+    plant(run.folder, -1.0, where, rank=1, step=2)
+    assert len(run.train(how)) == 1
+    assert findings(run) == [ChecksPassed(1), StateSpoiled(2, "audit", (1,))]
 
 
 @pytest.mark.parametrize(("settings", "step"), [({}, STEPS), ({"guard.audit_every_steps": 2}, 2)])
