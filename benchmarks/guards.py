@@ -42,8 +42,8 @@ LONG_RUNS = [
     ("text", 8, "llama", "bf16", "backward"),
     ("chat", 1, "llama", "fp32", "both passes"),
     ("chat", 2, "mixtral", "bf16", "both passes"),
-    ("40 chats", 2, "llama", "bf16", "both passes"),
-    ("40 chats", 2, "llama", "fp16", "backward"),
+    ("4 chats", 2, "llama", "bf16", "both passes"),
+    ("4 chats", 2, "llama", "fp16", "backward"),
 ]
 """Each has the data, the rows in a step, the family, the precision and the added rounding noise."""
 FACTORS = (1.001, 1.003, 1.01, 1.03, 1.1, 1.3, 2.0, 4.0)
@@ -60,8 +60,8 @@ ENDINGS = "Named", "Among the suspects", "Not noticed", "Wrong rank"
 
 def new_run(folder: Path, data: str, settings: dict[str, Any], **fields: Any) -> Run:
     rows: list[dict[str, Any]] = [{"text": text} for text in topics.values()]
-    if data != "text":  # A model learns 40 conversations by heart, so their loss falls to near 0.
-        rows = conversations()[: 40 if data == "40 chats" else None]
+    if data != "text":  # A model learns 4 conversations by heart, so their loss falls to near 0.
+        rows = conversations()[: 4 if data == "4 chats" else None]
     architecture = {"model_type": "llama", "num_hidden_layers": LAYERS} | SIZES | fields
     keys = {"model.path": None, "model.architecture": architecture, "optim.lr": 3e-3}
     keys |= {"data.seq_len": 64 if data == "text" else 256, "data.pack": data == "text"}
