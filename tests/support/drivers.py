@@ -100,9 +100,13 @@ class Undisturbed:
         settings = {"train.steps": 100_000, "train.global_batch": 7, "optim.lr": lr}
         return cls(folder, model, random_rows(), settings, paced=True)
 
-    def assert_same(self, folder):
-        """Compares the curves. Rows differ in length, so equal token counts mean equal rows."""
+    def assert_same(self, folder, spoiled_lines=()):
+        """Compares the curves. Rows differ in length, so equal token counts mean equal rows.
+
+        Lines that were replaced later must match too, unless their index is in `spoiled_lines`.
+        """
         found, logged = curve(folder), lines_of(folder / "metrics.jsonl")
+        logged = [line for index, line in enumerate(logged) if index not in spoiled_lines]
         expected = self.run.train(
             layout(self.run.spec.model.num_hidden_layers), len(found), cpu=True
         )
@@ -170,8 +174,8 @@ def driver(folder, *overrides, env=None, prefix=None, command="train", program=N
     entry = ["-c", program] if program else ["-m", "orchestrator"]
     words = [*entry, command, f"run.dir={folder}", *overrides]
     env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | (env or {})
-    # A fork imports the main module again. A benchmark's would load Ray before `env` is set.
-    if prefix is None and "PYTEST_CURRENT_TEST" in os.environ:
+    # A fork imports the main module again. Most benchmarks' would load Ray before `env` is set.
+    if prefix is None and os.environ.keys() & {"PYTEST_CURRENT_TEST", "FORK_SERVER"}:
         process = Forked(words, env, folder.parent, log)
     else:
         with log.open("w") as output:

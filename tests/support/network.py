@@ -225,6 +225,10 @@ class Network:
         self.switch.run(f"ip link set {host.name} master {bridge}")
         stack.callback(self.switch.run, f"ip link set {host.name} master switch")
 
+    @property
+    def has_delay(self):
+        return bool(self._delays)
+
     def _flags_of(self, link):
         return self.switch.list(f"link show {link}")[0]["flags"]
 
