@@ -19,9 +19,7 @@ if TYPE_CHECKING:
     from orchestrator.state.initial_weights import InitialWeights
 
 AUTO_EVALUATIONS = 10  # `train.eval_every_steps=auto` evaluates about this many times.
-AUTO_AUDIT_STEPS = (
-    500  # An audit takes a little more than one step, and the last step gets one too.
-)
+AUTO_AUDIT_STEPS = 500  # An audit takes a little more than one step.
 
 
 @dataclass(frozen=True)

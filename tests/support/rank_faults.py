@@ -9,9 +9,11 @@ AUDIT_STEPS, HIT_SECONDS = 8, 6
 STUCK_PHASES = ("step", "step", "step", "step", "callback", "snapshot", "save")
 
 
-def _any_worker(target: FaultInjector) -> dict | None:
+def _any_rank(target: FaultInjector) -> int | None:
+    """Returns None if there is only one rank, as a run that blames its last GPU has to fail."""
     plans = events(target.folder, "plan")
-    return target.rng.choice(plans[-1]["workers"]) if plans else None
+    ranks = len(plans[-1]["workers"]) if plans else 0
+    return target.rng.randrange(ranks) if ranks > 1 else None
 
 
 def _hits(target: FaultInjector, planted, hits) -> bool:
@@ -23,20 +25,18 @@ def _hits(target: FaultInjector, planted, hits) -> bool:
 
 
 def make_a_rank_stuck(target: FaultInjector) -> bool:
-    if not (worker := _any_worker(target)):
+    if (rank := _any_rank(target)) is None:
         return False
     phase, way = target.rng.choice(STUCK_PHASES), target.rng.choice(list(stuck_ranks.WAYS))
-    if phase == "callback" and len(events(target.folder, "plan")[-1]["workers"]) == 1:
-        return False  # A callback may take any time while every rank is in it.
-    planted = stuck_ranks.plant(target.folder, phase, way, rank=worker["rank"])
+    planted = stuck_ranks.plant(target.folder, phase, way, rank=rank)
     return _hits(target, planted, stuck_ranks.hits)
 
 
 def make_a_gpu_spike(target: FaultInjector) -> bool:
-    if not (worker := _any_worker(target)):
+    if (rank := _any_rank(target)) is None:
         return False
     kind, where = target.rng.choice([("nan", "forward"), ("nan", "weights"), ("huge", "backward")])
-    planted = wrong_numbers.plant(target.folder, kind, where, rank=worker["rank"], step=5)
+    planted = wrong_numbers.plant(target.folder, kind, where, rank=rank, step=5)
     return _hits(target, planted, wrong_numbers.hits)
 
 
@@ -47,9 +47,11 @@ def make_a_gpu_quietly_wrong(target: FaultInjector) -> bool:
     """
     target.make_repairs(at_once=True)
     target.wait_for_new_steps()
+    if (rank := _any_rank(target)) is None:
+        return False
     lines, rollbacks = target.lines(), len(events(target.folder, "rollback"))
     audited = (lines[-1]["step"] + 3) // AUDIT_STEPS * AUDIT_STEPS + AUDIT_STEPS
-    before, rank = len(wrong_numbers.hits(target.folder)), _any_worker(target)["rank"]
+    before = len(wrong_numbers.hits(target.folder))
     planted = wrong_numbers.plant(target.folder, "subtle", rank=rank, step=audited - 1, times=2)
 
     def is_found() -> bool:
@@ -69,7 +71,11 @@ def corrupt_snapshot(target: FaultInjector) -> bool:
     """Flips a bit of a snapshot, and kills a worker so that the snapshot has to be read."""
     target.make_repairs(at_once=True)
     target.wait_for_new_steps()
-    before = len(events(target.folder, "damaged"))
+
+    def found() -> int:
+        return sum("node" in event for event in events(target.folder, "damaged"))
+
+    before = found()
     damaged_snapshots.damage_next_reads(target.cluster, choose=lambda stores: stores[:1])
     target.kill_worker()
-    return target.happens(lambda: len(events(target.folder, "damaged")) > before, HIT_SECONDS)
+    return target.happens(lambda: found() > before, HIT_SECONDS)
