@@ -7,6 +7,7 @@ Workers and drivers are forked from a process that has imported torch, so they s
 """
 
 import argparse
+import os
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,7 @@ PHASES = ("start-up", "step", "save", "recovery")
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
     # Each forked driver imports this module again, and must not load Ray before it has its address.
     from benchmarks.harness import print_table
     from tests.support import fork_server

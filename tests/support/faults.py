@@ -16,7 +16,7 @@ from tests.support.fork_server import descendants
 from tests.support.hosts import HostCluster
 
 MAX_NODES, MAX_GPUS = 3, 4
-HANG_SECONDS = 180
+HANG_SECONDS = 120
 ACTORS = "ray::Worker", "ray::SnapshotStoreActor"
 
 
