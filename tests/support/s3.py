@@ -29,6 +29,7 @@ def serving_s3():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     (server := S3Server()).start()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", "a")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "b")
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
