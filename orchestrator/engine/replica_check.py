@@ -91,7 +91,9 @@ def _shards(trainer: Trainer) -> Iterator[tuple[_Copies, TensorShard]]:
             yield copies, shard
     for weight in chain.from_iterable(stage.frozen_base for stage in trainer.stages):
         for piece, shard in zip(weight.pieces, frozen_shards(weight), strict=True):
-            yield _copies_of(piece, grid, may_drift=False), shard
+            # A frozen shard is equal on every rank that has it, but does not record its replicas.
+            if grid["world"].size > 1:
+                yield _Copies(piece.copies | {"world"}, frozenset()), shard
 
 
 def _copies_of(piece: LocalShard, grid: ParallelDims, *, may_drift: bool) -> _Copies:
