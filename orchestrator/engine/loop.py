@@ -131,8 +131,8 @@ class TrainLoop:
         if not is_last and not spec.audits_at(step):
             return
         trainer.is_consistent = False  # `run_after_step` sets it again.
-        if (odd_ranks := compare_replicas(trainer)) is not None:
-            raise UntrustedState(StateSpoiled(step, "checksum", odd_ranks))
+        if mismatch := compare_replicas(trainer):
+            raise UntrustedState(StateSpoiled(step, "checksum", *mismatch))
         if trainer.guard.has_passed_audit or not trainer.guard.is_repeatable:
             self._report_on_rank_0(ChecksPassed(step))
 

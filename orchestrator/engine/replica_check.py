@@ -30,12 +30,13 @@ class _Copies(NamedTuple):
     inexact: frozenset[str]  # The copies along these axes may differ by rounding.
 
 
-def compare_replicas(trainer: Trainer) -> tuple[int, ...] | None:
-    """Returns None if all copies agree, and otherwise the ranks that differ from a majority.
+class Mismatch(NamedTuple):
+    ranks: tuple[int, ...]  # These ranks differ from a majority of the copies.
+    suspects: tuple[int, ...] = ()  # Without a majority, some of these ranks are wrong.
 
-    The tuple is empty if the copies differ but have no majority, as when there are only two. All
-    ranks must call this together, between two steps, and all get the same result.
-    """
+
+def compare_replicas(trainer: Trainer) -> Mismatch | None:
+    """Returns None if all copies agree. All ranks call this together, and get the same result."""
     local = _checksums(trainer)
     if not (most := round(max(trainer.all_gather_scalars(len(local))[0]))):
         return None
@@ -46,7 +47,9 @@ def compare_replicas(trainer: Trainer) -> tuple[int, ...] | None:
         for rank, (key, checksum) in enumerate(zip(keys, checksums, strict=True)):
             copies[key][rank] = checksum
     disputed = [by_rank for by_rank in copies.values() if len(set(by_rank.values())) > 1]
-    return tuple(sorted({*chain.from_iterable(map(_odd_ranks, disputed))})) if disputed else None
+    if odd := {*chain.from_iterable(map(_odd_ranks, disputed))}:
+        return Mismatch(tuple(sorted(odd)))
+    return Mismatch((), tuple(sorted({*chain.from_iterable(disputed)}))) if disputed else None
 
 
 def _odd_ranks(checksums: dict[int, float]) -> list[int]:

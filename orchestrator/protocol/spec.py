@@ -51,11 +51,18 @@ class TrainSpec:
         is_due = step in (0, self.steps) or (every and step % every == 0)
         return bool((self.eval_tokens or self.sampling) and is_due)
 
-    def audits_at(self, step: int) -> bool:
+    def audits_after(self, state: TrainState) -> bool:
+        """Returns whether the next step is audited. `train.patience` may make it the last."""
+        step, patience = state.step + 1, self.config.train.patience
+        is_last_chance = bool(patience and state.eval_history.since_best + 1 >= patience)
+        return self.audits_at(step, may_be_last=is_last_chance and self.evaluates_at(step))
+
+    def audits_at(self, step: int, *, may_be_last: bool = False) -> bool:
         setting = self.config.guard.audit_every_steps
         every = AUTO_AUDIT_STEPS if setting == "auto" else setting
         audits_last = setting != "auto" or self.steps >= every
-        return bool(every and (step % every == 0 or (audits_last and step == self.steps)))
+        may_be_last = may_be_last or step == self.steps
+        return bool(every and (step % every == 0 or (audits_last and may_be_last)))
 
     @property
     def seq_len(self) -> int:

@@ -11,17 +11,19 @@ from orchestrator.optim.params import frozen_shards
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout, random_rows
 
-UP, NORM = "model.layers.0.mlp.up_proj.weight", "model.layers.0.input_layernorm.weight"
-KEYS, EMBEDDING = "model.layers.0.self_attn.k_proj.weight", "model.embed_tokens.weight"
+LAYER = "model.model.layers.0"
+UP, NORM = f"{LAYER}.mlp.up_proj.weight", f"{LAYER}.input_layernorm.weight"
+KEYS, EMBEDDING = f"{LAYER}.self_attn.k_proj.weight", "model.model.embed_tokens.weight"
+MOMENT = "exp_avg_sq.model.layers.0.input_layernorm.weight"
 BF16, LORA = {"train.precision": "bf16"}, {"lora.rank": 2, "train.precision": "bf16"}
-CASES = {  # Each flip has a rank, a tensor, and what `compare_replicas` must then return.
-    "ddp": ({"dp": 3}, BF16, [(0, f"model.{UP}", (0,)), (2, f"exp_avg_sq.{NORM}", (2,))]),
-    "two copies": ({"dp": 2}, {}, [(1, f"exp_avg.{UP}", ())]),
-    "tp": ({"tp": 4}, BF16, [(3, f"model.{NORM}", (3,)), (2, f"model.{KEYS}", ())]),
-    "tied": ({"pp": 2, "dp": 2}, {}, [(3, f"model.{EMBEDDING}", (3,))]),
-    "hsdp": ({"dp": 4, "zero": 3, "shard": 2}, BF16, [(1, f"model.{UP}", ())]),
-    "no copies": ({"dp": 2, "zero": 3}, {}, [(1, f"model.{UP}", None)]),
-    "frozen": ({"dp": 3}, LORA, [(1, f"model.{UP}", (1,))]),
+CASES = {  # Each flip has a rank and a tensor, and then the blamed ranks and the suspects.
+    "ddp": ({"dp": 3}, BF16, [(0, UP, ((0,), ())), (2, MOMENT, ((2,), ()))]),
+    "two copies": ({"dp": 2}, {}, [(1, MOMENT, ((), (0, 1)))]),
+    "tp": ({"tp": 4}, BF16, [(3, NORM, ((3,), ())), (2, KEYS, ((), (2, 3)))]),
+    "tied": ({"pp": 2, "dp": 2}, {}, [(3, EMBEDDING, ((3,), ()))]),
+    "hsdp": ({"dp": 4, "zero": 3, "shard": 2}, BF16, [(1, UP, ((), (1, 3)))]),
+    "no copies": ({"dp": 2, "zero": 3}, {}, [(1, UP, None)]),
+    "frozen": ({"dp": 3}, LORA, [(1, UP, ((1,), ()))]),
 }
 
 
@@ -59,7 +61,7 @@ def test_copies_agree_until_a_bit_flips_and_a_majority_names_the_odd_rank(tmp_pa
 
 def test_where_tp_ranks_may_round_differently_only_their_replicas_are_compared(tmp_path, llama):
     spec = Run.create(tmp_path, llama, random_rows()).spec
-    ranks, flips = layout(spec.model.num_hidden_layers, tp=2, dp=2), [(1, f"model.{NORM}", None)]
-    for as_if_compiled, expected in (False, (1,)), (True, ()):
+    ranks, flips = layout(spec.model.num_hidden_layers, tp=2, dp=2), [(1, NORM, None)]
+    for as_if_compiled, expected in (False, ((1,), ())), (True, ((), (1, 3))):
         work = compare_after_flips, spec, flips, as_if_compiled
         assert on_ranks(ranks, *work, cpu=True, shared=True) == [[None, expected]] * 4

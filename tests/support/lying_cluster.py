@@ -58,6 +58,7 @@ class LyingCluster(FakeCluster):
 
 class GuardedRun(FakeRun):
     def __init__(self, path, nodes, settings=None, *, audit_every=5, keep=2, **options):
+        settings = {"guard.audit_every_steps": audit_every} | (settings or {})
         super().__init__(path, nodes, settings, **options)
         self.spec = replace(self.spec, checkpoint_dir=replace(self.spec.checkpoint_dir, keep=keep))
         self.cluster = LyingCluster(nodes, self.clock, audit_every)
@@ -68,8 +69,7 @@ class GuardedRun(FakeRun):
         rollback.finish_rollback(self.spec.checkpoint_dir, self.folder, self.display)
         self.cluster.snapshot_step = None
         self.new_controller(saved_step=step_of(self.spec.checkpoint_dir.latest()))
-        checks = rollback.checks_to_resume(self.spec, self.folder)
-        self.controller.state.checks = replace(checks, has_audits=bool(self.cluster.audit_every))
+        self.controller.state.checks = rollback.checks_to_resume(self.spec, self.folder)
 
     @property
     def set_aside_steps(self):

@@ -118,6 +118,18 @@ def test_the_audit_of_the_last_step_covers_the_steps_before_it(guarded):
     assert_undisturbed(run)
 
 
+def test_a_step_at_which_patience_may_end_the_run_is_audited(guarded):
+    settings = {"train.patience": 2, "train.eval_every_steps": 3, "data.eval_fraction": 0.1}
+    run = guarded(virtual(1), settings, audit_every=8)
+    spec = replace(run.spec, eval_tokens=run.folder.path)
+
+    def audited(since_best):
+        history = EvalHistory(since_best=since_best)
+        return [n + 1 for n in range(20) if spec.audits_after(TrainState(n, eval_history=history))]
+
+    assert audited(0) == [8, 16, 20] and audited(1) == [3, 6, 8, 9, 12, 15, 16, 18, 20]
+
+
 def test_a_failure_soon_after_a_rollback_does_not_bring_the_spoiled_snapshot_back(guarded):
     run = guarded(virtual(3), EVERY_2)
     kill = partial(run.cluster.kill_worker, 0)

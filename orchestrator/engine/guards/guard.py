@@ -66,7 +66,7 @@ class StepGuard:
         step = self._trainer.state.step + 1
         self.reports, self.has_passed_audit, self._has_gradients = [], False, False
         self._buffers.save()
-        if self.is_repeatable and self._trainer.spec.audits_at(step):
+        if self.is_repeatable and self._trainer.spec.audits_after(self._trainer.state):
             return self._audit(step, self._new_replay(compute, targets))
         may_replay = self.is_repeatable and self._config.replay
         trace = Trace(is_detailed=step <= self._detailed_until) if may_replay else None
