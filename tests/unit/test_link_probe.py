@@ -85,5 +85,8 @@ def test_a_probe_tells_faults_that_stop_a_run_from_those_that_slow_it(network):
         network.reset_connections(good, slow)
         with pytest.raises(ConnectionRefusedError):
             good.call(socket.create_connection, addresses["slow"])
+        network.unplug(good)
+        with pytest.raises(TimeoutError):
+            good.call(socket.create_connection, addresses["cut"], 0.2)
         network.repair()
         assert not any(on_all(lambda name: endpoints[name].unreachable(addresses)).values())
