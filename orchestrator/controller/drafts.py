@@ -97,7 +97,9 @@ class _Publisher:
         if state.eval_history.kept_step not in kept:  # The run must return to its best step.
             return None
         self._complete_logs(seal.lines)  # metrics.jsonl must have every step that a checkpoint has.
-        state = replace(state, good_step=self._good_step(seal))
+        config = self._folder.saved_config
+        has_audits = not config or config.guard.audit_every_steps != 0
+        state = replace(state, good_step=self._good_step(seal) if has_audits else None)
         path = replace(self._dir, base_seed=base_seed).commit(staging_dir, state)
         detail = "The workers saved it without a driver" + (seal.reason and f", as {seal.reason}")
         self._folder.event(state.step, "checkpoint", path=str(path), detail=f"{detail}.")

@@ -54,7 +54,7 @@ def test_one_run_loses_its_driver_with_a_rank_with_the_head_and_on_the_embedded_
             return json.loads(gcs.internal_kv_get(b"autoscaler_resource_request", None))
 
         # A stage dies with the driver, so only the snapshot stores have a complete state.
-        short = ["elastic.orphan_timeout_s=3", "elastic.max_gpus=2"]
+        short = ["elastic.orphan_timeout_s=0", "elastic.max_gpus=2"]
         with start(*settings, "+strategy=pp", *short) as run:
             ranks = trains(run, 1)
             assert len(requested()) == 2
@@ -63,17 +63,18 @@ def test_one_run_loses_its_driver_with_a_rank_with_the_head_and_on_the_embedded_
         wait_until(lambda: not actors(), "the actors to exit")
         assert requested() == [] and not any(map(is_alive, ranks))
         from_stores = last_draft(folder)
-        assert from_stores.step >= 1 and "no driver had answered for 3 s" in from_stores.reason
+        assert from_stores.step >= 1 and from_stores.reason == "the driver had ended"
         before = len(finished_steps(folder))
 
         # Rank 0 dies with the driver, some steps later. The other replica saves its last step.
-        with start("strategy=ddp") as run:
+        with start("strategy=ddp", "elastic.orphan_timeout_s=4") as run:
             ranks = trains(run, 2)
             run.process.kill()
         wait_until(lambda: finished_steps(folder)[-1] > len(curve(folder)) + 1, "unlogged steps")
         ranks[0].kill()
         wait_until(lambda: not actors(), "the actors to exit")
         from_replica = last_draft(folder)
+        assert from_replica.reason == "no driver had answered for 4 s"
         assert from_replica.step == finished_steps(folder)[-1] > len(curve(folder))
 
     with start("+strategy=pp", "elastic.orphan_timeout_s=3600") as run:
