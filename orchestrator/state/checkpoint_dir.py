@@ -204,6 +204,8 @@ class S3CheckpointDir(LocalCheckpointDir):
         (checkpoint / METADATA).write_bytes((staging_dir / METADATA).read_bytes())
         manifest = manifest_of(staging_dir, state, self.run_id, self.base_seed)
         (checkpoint / MANIFEST).write_text(manifest)
+        with suppress(PermissionError):
+            (staging_dir / SEAL).unlink(missing_ok=True)
         for old in self._expired():
             with suppress(PermissionError):
                 _delete_manifest(old)

@@ -142,8 +142,8 @@ def _parse(text: str) -> Offer:
     fields, chunks = json.loads(text), []
     for name, version, total, shards in fields["chunks"]:
         metadata = tuple(
-            ShardMetadata(*(tuple(field) if isinstance(field, list) else field for field in shard))
-            for shard in shards
+            ShardMetadata(tensor, tuple(shape), tuple(offset), tuple(size), dtype)
+            for tensor, shape, offset, size, dtype in shards
         )
         chunks.append(SnapshotChunk(name, SnapshotVersion(*version), metadata, TrainState(), total))
     return Offer(chunks, UnloggedLines(**fields["lines"]))
