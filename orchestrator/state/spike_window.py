@@ -15,6 +15,7 @@ MIN_LOSS_RISE, MIN_NORM_RISE = math.log(1.2), math.log(16)
 """A spike is also at least this far above the mean. With small batches, a healthy run has single
 steps whose norm is ten times the usual one."""
 SHORT_WINDOW_MARGIN = 8  # This is divided by the window's length, and added to the margin.
+MAX_MARGIN = math.log(1000)  # Without this, one spike in a short window would hide all others.
 MAX_STREAK = 3  # After this many spikes in a row, their level is the new normal.
 SMALLEST_NORM = 1e-30
 
@@ -63,7 +64,7 @@ def _limit(values: Sequence[float], min_rise: float) -> float:
         return math.inf
     mean = sum(values) / count
     spread = math.dist(values, [mean] * count) / math.sqrt(count)
-    return mean + max(DEVIATIONS * spread, min_rise) + SHORT_WINDOW_MARGIN / count
+    return mean + min(max(DEVIATIONS * spread, min_rise) + SHORT_WINDOW_MARGIN / count, MAX_MARGIN)
 
 
 def _logarithms(loss: float, norm: float) -> tuple[float, float]:

@@ -49,6 +49,11 @@ def test_a_huge_spike_does_not_hide_the_next():
     assert spikes_in([*noisy(200), (1e9, 1e30), *noisy(3), (4.0, 1.0)])[0] == [200, 204]
 
 
+def test_an_early_spike_does_not_hide_a_huge_one():
+    norms = 1.79, 1.72, 1.92, 1.62, 500.0, 1.83, 26000.0, 1.7, 21000.0
+    assert spikes_in([(2.0, norm) for norm in norms])[0] == [4, 6, 8]
+
+
 def test_a_lasting_change_of_level_becomes_the_new_normal():
     found, _ = spikes_in([*noisy(200), *noisy(200, 20.0, 1e4), (40.0, 1e4)])
     assert found == [*range(200, 200 + MAX_STREAK), 400]
