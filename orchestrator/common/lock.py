@@ -20,7 +20,7 @@ from typing import IO, Any, Self
 
 import psutil
 
-from orchestrator.common.storage import is_url
+from orchestrator.common.storage import is_url, read_whole
 from strategies import UserError
 
 LOCK, LEASE = ".lock", ".lease"
@@ -116,7 +116,7 @@ def is_locked(folder: Path) -> bool:
             except BlockingIOError:
                 return True
     try:
-        lease = json.loads((folder / LEASE).read_bytes())
+        lease = json.loads(read_whole(folder / LEASE))
         return time.time() - lease["time"] < LEASE_FRESH_SECONDS and not _has_died_here(lease)
     except (FileNotFoundError, NotADirectoryError):
         return False
@@ -219,7 +219,7 @@ class _Lease:
     def _read(self) -> dict[str, Any] | None:
         """Returns None if there is no lease, and no fields if it is damaged or half written."""
         try:
-            return dict(json.loads(self._path.read_bytes()))
+            return dict(json.loads(read_whole(self._path)))
         except FileNotFoundError:
             return None
         except (ValueError, TypeError):

@@ -123,6 +123,11 @@ def as_path(path: str) -> Path:
     return cast(Path, UPath(path, **options))
 
 
+def read_whole(path: Any) -> bytes:
+    """Reads a file that may be replaced meanwhile, which makes `read_bytes` fail in S3."""
+    return path.fs.cat_file(path.path) if is_url(str(path)) else path.read_bytes()
+
+
 def glob_files(filesystem: Any, pattern: str) -> dict[str, Any]:
     """Returns each match's fsspec info. fsspec's glob would treat a failed S3 listing as empty."""
     from fsspec.utils import glob_translate

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal, NamedTuple, Self, get_args
 
-from orchestrator.common.storage import is_url
+from orchestrator.common.storage import is_url, read_whole
 from orchestrator.record.logs import NUMBER, has_fields
 from strategies import UserError
 
@@ -51,7 +51,7 @@ class DriverFile:
     def read(cls, folder: Path) -> Self | None:
         """Returns None if there is no file, or if it is half written or damaged."""
         try:
-            found = json.loads((folder / DRIVER_FILE).read_bytes())
+            found = json.loads(read_whole(folder / DRIVER_FILE))
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         if has_fields(found, {"version": int}) and found["version"] > VERSION:

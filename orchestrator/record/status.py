@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from orchestrator.common.lock import is_locked
 from orchestrator.common.secrets import hide_secrets
-from orchestrator.common.storage import is_url
+from orchestrator.common.storage import is_url, read_whole
 from orchestrator.config.saved import RUN_MARKER
 from orchestrator.record.display import STEPS_FOR_ETA
 from orchestrator.record.driver_file import DriverFile
@@ -135,7 +135,7 @@ def _plan(folder: Path) -> tuple[Layout | None, int | None]:
 
     def candidates() -> Iterator[Any]:
         with suppress(FileNotFoundError, ValueError):
-            yield json.loads((folder / "plan.json").read_bytes())
+            yield json.loads(read_whole(folder / "plan.json"))
         yield from _events(folder, '"kind": "plan"')
 
     for plan in candidates():

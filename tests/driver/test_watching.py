@@ -1,9 +1,11 @@
 """`status`, `stop` and `save` reach a run in S3, and a run that is still tokenising its data."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from s3fs import S3FileSystem
 
 from orchestrator import UserError, load_config, save, status, stop, train
 from orchestrator.commands.setup.cache_finder import CacheFinder
@@ -14,6 +16,7 @@ from orchestrator.record.driver_file import DriverFile
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir
 from tests.support.hooks import hook
 from tests.support.planning import virtual
+from tests.support.records import plan
 from tests.support.s3 import serving_s3
 from tests.support.watched import WatchedRun, eventually, in_shell
 
@@ -48,11 +51,36 @@ def test_a_run_in_s3_answers_once_its_checkpoint_is_committed(tmp_path, monkeypa
         assert not refusals and saved.step == 4 and saved.checkpoint.endswith("step-00000004")
         assert (live.state, live.step, live.loss, live.checkpoint_step) == ("running", 4, 1 / 4, 4)
         assert (asked[1].result().state, asked[1].result().step) == ("stopped", 8)
-        assert [(str(each.run_dir), each.step) for each in status("s3://bucket")] == [(URL, 8)]
+        assert [(str(each.run_dir), each.step) for each in status("s3://bucket/watched")] == [
+            (URL, 8)
+        ]
         assert not [path for path in as_path(URL).iterdir() if path.name.startswith(".")]
 
         replace(ended, started_at=2**32).write(as_path(URL))  # A later driver has been killed.
         assert status(URL).state == "dead"
+
+
+def test_status_reads_files_in_s3_that_the_driver_replaces_meanwhile(monkeypatch):
+    info, replaced = S3FileSystem._info, []
+
+    async def info_and_replace(fs, path, *args, **options):
+        found = await info(fs, path, *args, **options)
+        if (name := path.rpartition("/")[2]) in texts:
+            replaced.append(name)
+            await fs._pipe_file(path, texts[name] + b" " * len(replaced))
+        return found
+
+    with serving_s3():
+        DriverFile("a", "host", 7, 0, 0).write(folder := as_path("s3://bucket/replaced"))
+        (folder / ".lease").write_text(json.dumps({"time": 2**32}))
+        (folder / "plan.json").write_text(json.dumps(plan(0, steps=9)))
+        texts = {path.name: path.read_bytes() for path in folder.iterdir()}
+        monkeypatch.setattr(S3FileSystem, "_info", info_and_replace)
+        S3FileSystem.clear_instance_cache()  # An instance binds its methods when it is made.
+        found = status(str(folder))
+        S3FileSystem.clear_instance_cache()
+    assert (found.state, found.pid, found.steps) == ("running", 7, 9)
+    assert set(replaced) == set(texts)
 
 
 def test_stop_ends_a_new_run_that_is_tokenising(tmp_path, monkeypatch):
