@@ -133,5 +133,7 @@ def test_workers_are_replaced_if_their_run_never_began_or_its_config_changes(
         third.step(logged + 1)
         third.stop_after_more_steps()
     assert len(events(third.folder, "checkpoint")) >= 3 and not events(third.folder, "adopted")
+    assert events(third.folder, "restore")[0]["step"] >= logged, "the old worker has saved"
+    assert_each_step_is_logged_once(third.folder)
     assert left_on(cluster) == ([], [])
     undisturbed.assert_same(third.folder)
