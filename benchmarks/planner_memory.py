@@ -5,6 +5,7 @@ a fake process group. In both cases, the measurement counts the bytes of the liv
 """
 
 import argparse
+import math
 import random
 import tempfile
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from orchestrator.planner.stages import balance
 from orchestrator.protocol.spec import TrainSpec
 from strategies import Layout
 from strategies.grid import ParallelDims
+from strategies.parallel import offload
 from strategies.parallel.offload import StateAllocator
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout
@@ -164,7 +166,7 @@ def _fake_peak(grid: ParallelDims, spec: TrainSpec) -> float:
         allocate = store.allocate
 
         def allocate_fake(*args: Any, **kwargs: Any) -> torch.Tensor:
-            with fake:
+            with fake, patch.object(offload, "MIN_BYTES_IN_REGION", math.inf):
                 return allocate(*args, **kwargs)
 
         vars(store)["allocate"] = allocate_fake

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray._private import ray_constants, state, utils, worker
 from ray._private.authentication_test_utils import reset_auth_token_state
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray._raylet import GcsClient, ObjectRef  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2
 
 from orchestrator.common.secrets import hide_secrets
@@ -73,6 +73,13 @@ def write_to_head(namespace: str, key: str, value: bytes | None, timeout_s: floa
 def process_ids(node: Any) -> list[int]:
     """Returns the pids of the processes that `Cluster.add_node` started for this node."""
     return [info.process.pid for infos in node.all_processes.values() for info in infos]
+
+
+def get_from_this_node(object_id: bytes) -> Any:
+    """Returns a value in this node's object store, or None. Unlike `ray.get`, it needs no owner."""
+    references, this = [ObjectRef(object_id)], worker.global_worker
+    found = this.core_worker.get_if_local(references)
+    return None if found[0].data is None else this.deserialize_objects(found, references, {})[0]
 
 
 def session_folder() -> str:

@@ -19,6 +19,7 @@ from orchestrator.commands.setup.drafts import publish_as_driver
 from orchestrator.commands.setup.fingerprint import fingerprint
 from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
 from orchestrator.common.format import format_parameters, pluralize
+from orchestrator.common.garbage import only_new_objects_collected
 from orchestrator.common.scratch import remove_abandoned
 from orchestrator.common.secrets import HIDDEN
 from orchestrator.common.signals import exiting_cleanly
@@ -219,6 +220,7 @@ def _train(
         spec.checkpoint_dir.marker_file() as marker,
         connect(config.cluster, say, log.folder.path),
         DetachedLauncher(spec, log.folder, fingerprint(spec), is_embedded=bool(embedded)) as actors,
+        only_new_objects_collected(),
     ):
         log.epoch, timeout_s = actors.epoch, config.elastic.hang_timeout_s
         pool = WorkerPool(spec, actors)

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from strategies.layout import Offload
 
 FP32 = torch.float32
 OPEN_FILES = "/proc/self/fd/"
+REGION_BYTES, MIN_BYTES_IN_REGION = 256 * 2**20, 256 * 2**10
 
 
 class StateAllocator:
@@ -21,10 +23,29 @@ class StateAllocator:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._region, self._used = memoryview(b""), 0
 
     def allocate(self, count: int, dtype: torch.dtype = FP32, *, pinned: bool = True) -> Tensor:
         """Returns `count` zeros. Set `pinned` if they move to or from the GPU in every step."""
+        if self.device.type == "cpu":
+            return self._on_host(count, dtype)
         return torch.zeros(count, dtype=dtype, device=self.device)
+
+    def _on_host(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Cuts the tensor from a region of huge pages, which is freed with its last tensor.
+
+        Faulting in small pages takes three times as long, and every restart allocates all state.
+        """
+        size = count * dtype.itemsize
+        if size < MIN_BYTES_IN_REGION:
+            return torch.zeros(count, dtype=dtype)
+        if self._used + size > len(self._region):
+            pages = mmap.mmap(-1, max(size, REGION_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with suppress(AttributeError, OSError):  # The system may have no huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._region, self._used = memoryview(pages), 0
+        start, self._used = self._used, self._used + size + -size % mmap.PAGESIZE
+        return torch.frombuffer(self._region[start : start + size], dtype=dtype)
 
     def release(self, *tensors: Tensor) -> None:
         """Hints that the tensors will not be used for a while. They keep their values."""
@@ -32,7 +53,9 @@ class StateAllocator:
 
 class HostAllocator(StateAllocator):
     def allocate(self, count: int, dtype: torch.dtype = FP32, *, pinned: bool = True) -> Tensor:
-        return torch.zeros(count, dtype=dtype, pin_memory=pinned and self.device.type == "cuda")
+        if pinned and self.device.type == "cuda":
+            return torch.zeros(count, dtype=dtype, pin_memory=True)
+        return self._on_host(count, dtype)
 
 
 class DiskAllocator(StateAllocator):

@@ -3,11 +3,13 @@
 import os
 import signal
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import ray
 import torch
 
+from orchestrator.cluster.actors import on_node
 from orchestrator.cluster.embedded import EmbeddedCluster
 from orchestrator.cluster.snapshots import recovery, store
 from orchestrator.cluster.worker_pool import WorkerPool
@@ -34,46 +36,66 @@ def state_of(step):
     return [TensorShard.whole(f"model.{n}", tensor) for n, tensor in enumerate(values)]
 
 
+@ray.remote
+class Rank:
+    def send(self, stores, step):
+        shards, version = state_of(step), SnapshotVersion(step, 0)
+        metadata = tuple(shard.metadata for shard in shards)
+        chunk = SnapshotChunk(str(step), version, metadata, TrainState(step), 4 * 200 * 300)
+        sink = store.RaySnapshotSink(stores)
+        sink.put(chunk, list(map(array_of, shards)), SnapshotVersion(1, 0))
+        assert not sink.is_busy(TIMEOUT_S)
+
+    def load(self, stores, manifest):
+        """Returns the state, and the number of shards that a store had to send."""
+        with patch.object(store, "_read", wraps=store._read) as read:
+            loaded = load(stores, manifest)
+        return loaded, sum(len(call.args[1]) for call in read.call_args_list)
+
+
+def load(stores, manifest):
+    loaded = state_of(0)
+    Snapshot(manifest, partial(store.fetch, stores, lambda: False)).load_all(loaded)
+    return loaded
+
+
+def is_state_of(step, shards):
+    return all(a.data.equal(b.data) for a, b in zip(shards, state_of(step), strict=True))
+
+
 def test_a_damaged_copy_gives_way_to_the_other_and_then_to_an_older_snapshot(
     cluster, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(store, "READ_ELEMENTS", 1)  # More reads than are under way at a time.
     with attached(cluster), WorkerPool() as pool:
+        (first, second), stores = cluster.nodes, pool.stores.actors
         pool.stores.ensure(cluster.nodes)
+        sender, reader = (Rank.options(**on_node(node)).remote() for node in (second, first))
         wait_until(lambda: len(pool.stores.started()) == 2, "the stores")
-        actors = pool.stores.actors
-        sink = store.RaySnapshotSink(list(actors.values()))
         for step in (1, 2):
-            shards, version = state_of(step), SnapshotVersion(step, 0)
-            metadata = tuple(shard.metadata for shard in shards)
-            chunk = SnapshotChunk(str(step), version, metadata, TrainState(step), 4 * 200 * 300)
-            sink.put(chunk, list(map(array_of, shards)), SnapshotVersion(1, 0))
-        assert not sink.is_busy(TIMEOUT_S)
+            ray.get(sender.send.remote(list(stores.values()), step))
+        ray.kill(sender)  # Ray's references to the chunks die with it.
 
         def newest():
             return recovery.recover_state(pool, [], 2, TIMEOUT_S)
 
-        def restores(step, node):
-            """Loads the newest snapshot as a rank on `node` would."""
-            manifest, loaded = newest(), state_of(0)
-            with monkeypatch.context() as patch:
-                patch.setattr(type(ray.get_runtime_context()), "get_node_id", lambda _: node)
-                Snapshot(manifest, partial(store.fetch, actors, lambda: False)).load_all(loaded)
-            pairs = zip(loaded, state_of(step), strict=True)
-            return manifest.state.step == step and all(a.data.equal(b.data) for a, b in pairs)
+        def assert_restores(step, shards_sent):
+            loaded, sent = ray.get(reader.load.remote(stores, newest()))
+            assert is_state_of(step, loaded) and sent == shards_sent
 
-        first, second = cluster.nodes
-        damage_stored(actors[first], 2)
-        assert restores(2, second), "a rank reads its own node's copy"
+        assert is_state_of(2, load(stores, newest()))
+        assert_restores(2, shards_sent=0)
+        damage_stored(stores[first], 2)
         with pytest.raises(SnapshotDamaged):
-            restores(2, first)
+            ray.get(reader.load.remote(stores, newest()))
         assert pool.stores.take_damage(TIMEOUT_S) == [(first, 2, "model.3")]
-        assert restores(2, first)
+        assert_restores(2, shards_sent=4)
 
-        damage_stored(actors[second], 2)
+        damage_stored(stores[second], 2)
         assert not recovery.save_from_snapshot(pool, newest(), tmp_path / "draft", TIMEOUT_S)
         assert pool.stores.take_damage(TIMEOUT_S) == [(second, 2, "model.3")]
-        assert restores(1, first) and pool.stores.take_damage(TIMEOUT_S) == []
+        assert_restores(1, shards_sent=0)
+        assert pool.stores.take_damage(TIMEOUT_S) == []
 
 
 def test_a_run_goes_on_from_the_other_copy_and_then_from_a_checkpoint(start, cluster, undisturbed):

@@ -7,15 +7,15 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.cluster.snapshots import store
+from orchestrator.state.snapshot_checksums import BLOCK_BYTES
 from tests.support.drivers import attached
 
 ANSWER_SECONDS = 20
 
 
-def flip_bit(array, slices=()):
-    """Flips the lowest bit of the first element of `array[slices]`, even in read-only memory."""
-    ctypes.c_uint8.from_address(array[(*slices, ...)].ctypes.data).value ^= 1
+def flip_bit(array, byte=0):
+    """Flips the lowest bit of one byte of the array, even in read-only memory."""
+    ctypes.c_uint8.from_address(array.ctypes.data + byte).value ^= 1
 
 
 def damage_stored(actor, step):
@@ -29,23 +29,33 @@ def damage_stored(actor, step):
     ray.get(actor.__ray_call__.remote(damage))
 
 
-def _damage_next_reads(_body, count):
-    store.real_is_intact = is_intact = getattr(store, "real_is_intact", store.is_intact)
-    remaining, lock, flipped = [count], threading.Lock(), {}
+class _DamagingChecksums(dict):
+    """This replaces a store's checksums, which every reader asks for before it reads a chunk."""
 
-    def flip_and_check(array, checksums, slices):
-        with lock:  # Two ranks that read one shard must not flip the same bit back.
-            if remaining[0] and array.size and id(array) not in flipped:
-                remaining[0] -= 1
-                flipped[id(array)] = array
-                flip_bit(array, slices)
-        return is_intact(array, checksums, slices)
+    def __init__(self, body, count):
+        super().__init__(body._checksums)
+        self._body, self._count, self._lock = body, count, threading.Lock()
+        self._flipped = getattr(body._checksums, "_flipped", set())
 
-    store.is_intact = flip_and_check
+    def __getitem__(self, name):
+        with self._lock:  # A second reader must not flip the same bits back.
+            if self._count and name not in self._flipped:
+                self._count -= 1
+                self._flipped.add(name)
+                for array in self._body._chunks[name][1]:  # The reader may want any of the rows.
+                    for byte in range(0, array.nbytes, BLOCK_BYTES):
+                        flip_bit(array, byte)
+        return super().__getitem__(name)
+
+
+def _damage_next_reads(body, count):
+    # A chunk that arrives meanwhile has its checksums in the old dictionary.
+    before, body._checksums = body._checksums, _DamagingChecksums(body, count)
+    body._checksums.update(before)
 
 
 def damage_next_reads(cluster, count=1, choose=lambda stores: stores):
-    """Makes the chosen stores of a live run damage the next `count` shards that they are to read.
+    """Makes the chosen stores of a live run damage the next `count` chunks that are read.
 
     A snapshot is soon replaced by a newer one, so a bit that was flipped at once would seldom be
     read. The next recovery or resize finds the damage. Returns how many stores will do this.

@@ -12,6 +12,7 @@ import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
+from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import START_SECONDS, finished, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.launcher import Launcher
@@ -51,6 +52,7 @@ class SnapshotStoreActor(RunActor):
         # themselves, which stops Ray from evicting them from this node's object store.
         self._chunks: dict[str, tuple[SnapshotChunk, Arrays]] = {}
         self._checksums: dict[str, Checksums] = {}
+        self._object_ids: dict[str, bytes] = {}
         self._damaged: set[str] = set()  # These chunks are no longer listed, and no longer read.
         self._unreported_damage: dict[str, tuple[int, str]] = {}
         super().__init__(terms, OrphanedStore(self))
@@ -66,16 +68,22 @@ class SnapshotStoreActor(RunActor):
         payload: tuple[SnapshotChunk, Arrays],
         oldest: SnapshotVersion | None,
         checksums: Checksums = (),
+        object_id: bytes = b"",
     ) -> None:
         if oldest:
             self._drop(lambda version: version < oldest)
         self._checksums[payload[0].name] = checksums
+        self._object_ids[payload[0].name] = object_id
         self._chunks[payload[0].name] = payload
 
     def chunks(self) -> list[SnapshotChunk]:
         return [
             chunk for chunk, _ in list(self._chunks.values()) if chunk.name not in self._damaged
         ]
+
+    def locate(self, names: set[str]) -> dict[str, tuple[bytes, Checksums]]:
+        """Returns what a process on this node needs to read these chunks in place."""
+        return {name: (self._object_ids[name], self._checksums[name]) for name in names}
 
     def read(self, wanted: list[tuple[str, int, Any]]) -> Arrays:
         """Returns an array for each (chunk name, index of the shard in the chunk, slices)."""
@@ -110,6 +118,7 @@ class SnapshotStoreActor(RunActor):
             if is_unwanted(chunk.version):
                 self._chunks.pop(chunk.name, None)
                 self._checksums.pop(chunk.name, None)
+                self._object_ids.pop(chunk.name, None)
                 self._damaged.discard(chunk.name)
 
 
@@ -157,23 +166,54 @@ class SnapshotStores:
 
 
 def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted) -> Iterator[Any]:
-    """Yields each wanted (shard, slices) for a `Snapshot`. It prefers this node's own store.
+    """Yields each wanted (shard, slices) for a `Snapshot`, once it has passed its checksums.
 
-    The reads are small, and a few are under way at a time. So the stores check and copy the next
-    arrays while the caller loads the last ones.
+    A chunk that lies in this node's object store is read in place. Another store sends the rest.
     """
     here = ray.get_runtime_context().get_node_id()
-    reads: deque[tuple[list[str], dict[str, Any]]] = deque()
+    names = {at.chunk for at, _ in wanted if here in at.holders}
+    mapped = _map_chunks(actors[here], names, cancelled) if names else {}
+    sent = _read(actors, [pair for pair in wanted if pair[0].chunk not in mapped], cancelled)
+    for at, slices in wanted:
+        if at.chunk not in mapped:
+            yield next(sent)
+            continue
+        array, checksums = (values[at.shard_index] for values in mapped[at.chunk])
+        if is_intact(array, checksums, slices):
+            yield array[slices]
+        else:  # The store then finds the damage too, and stops offering its copy.
+            yield from _read(actors, [(at._replace(owner=here), slices)], cancelled)
+
+
+def _map_chunks(
+    actor: Any, names: set[str], cancelled: Callable[[], bool]
+) -> dict[str, tuple[Arrays, Checksums]]:
+    (located,) = _answers({"store": actor.locate.remote(names)}, cancelled).values()
+    return {
+        name: (payload[1], checksums)
+        for name, (object_id, checksums) in located.items()
+        if (payload := ray_internals.get_from_this_node(object_id))
+    }
+
+
+def _read(actors: dict[str, Any], wanted: Wanted, cancelled: Callable[[], bool]) -> Iterator[Any]:
+    """Keeps a few small reads under way, so the stores send while the caller loads."""
+    reads: deque[tuple[Wanted, dict[str, Any]]] = deque()
+
+    def oldest_read() -> Arrays:
+        group, calls = reads.popleft()
+        answers = {node: iter(arrays) for node, arrays in _answers(calls, cancelled).items()}
+        return [next(answers[at.owner]) for at, _ in group]
+
     for group in _in_groups(wanted):
-        nodes = [here if here in at.holders else at.owner for at, _ in group]
         requests = defaultdict(list)
-        for node, (at, slices) in zip(nodes, group, strict=True):
-            requests[node].append((at.chunk, at.shard_index, slices))
-        reads.append((nodes, {node: actors[node].read.remote(requests[node]) for node in requests}))
+        for at, slices in group:
+            requests[at.owner].append((at.chunk, at.shard_index, slices))
+        reads.append((group, {node: actors[node].read.remote(requests[node]) for node in requests}))
         if len(reads) == READS_AHEAD:
-            yield from _arrays_of(*reads.popleft(), cancelled)
+            yield from oldest_read()
     while reads:
-        yield from _arrays_of(*reads.popleft(), cancelled)
+        yield from oldest_read()
 
 
 def _in_groups(wanted: Wanted) -> Iterator[Wanted]:
@@ -185,12 +225,11 @@ def _in_groups(wanted: Wanted) -> Iterator[Wanted]:
             start, elements = end, 0
 
 
-def _arrays_of(nodes: list[str], calls: dict[str, Any], cancelled: Callable[[], bool]) -> Arrays:
+def _answers(calls: dict[str, Any], cancelled: Callable[[], bool]) -> dict[str, Any]:
     while len(finished(calls, POLL_SECONDS)) < len(calls):
         if cancelled():
             raise GenerationCancelled
-    answers = dict(zip(calls, map(iter, ray.get(list(calls.values()))), strict=True))
-    return [next(answers[node]) for node in nodes]
+    return dict(zip(calls, ray.get(list(calls.values())), strict=True))
 
 
 class RaySnapshotSink:
@@ -257,7 +296,7 @@ class RaySnapshotSink:
 def _send(actors: Sequence[Any], payload: Any, oldest: SnapshotVersion | None) -> list[Any]:
     """Gives every store the same checksums, so that they cover the transfer between nodes too."""
     checksums = [block_checksums(array) for array in ray.get(payload)[1]]
-    return [actor.put.remote(payload, oldest, checksums) for actor in actors]
+    return [actor.put.remote(payload, oldest, checksums, payload.binary()) for actor in actors]
 
 
 def _as_refused(error: RayError) -> SnapshotRefused:
