@@ -54,8 +54,9 @@ def seconds_to_copy(nodes: list[str], size: int) -> tuple[float, float]:
 
 def seconds_to_recover(run: Contender, rank: int) -> tuple[float, float]:
     """Returns the time until the state is restored, and the usual time of a step."""
-    run.wait_for_all_workers(steps=3)  # By then, the first snapshot is on both nodes.
+    run.wait_for_all_workers(steps=3)
     step_seconds = median(line["step_seconds"] for line in run.lines()[-3:])
+    time.sleep(step_seconds * 3 / 4)  # A layout's first two snapshots follow steps 1 and 3.
     killed_at = run.kill_worker(rank)
 
     def restores() -> list[Any]:

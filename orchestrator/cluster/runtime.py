@@ -18,7 +18,8 @@ from orchestrator.cluster import ray_internals
 from orchestrator.cluster.classify import classify
 from orchestrator.cluster.nodes.gpus import local_gpus, machine_gpu_count
 from orchestrator.cluster.run_files import Outbox
-from orchestrator.cluster.snapshots.store import RaySnapshotSink, fetch
+from orchestrator.cluster.snapshots.reader import fetch
+from orchestrator.cluster.snapshots.store import RaySnapshotSink
 from orchestrator.common.progress import phase
 from orchestrator.engine.environment import cpu_threads
 from orchestrator.engine.liveness import RankObserver
@@ -134,7 +135,7 @@ class WorkerRuntime:
         snapshots = None
         if request.snapshots_fit:
             sink = RaySnapshotSink([request.stores[node] for node in nodes])
-            snapshots = Snapshotter(trainer, sink, self.generation)
+            snapshots = Snapshotter(trainer, sink, self.generation, cancelled)
 
         def poll_flags() -> ControlFlags:
             if save := self._is_signalled("save"):  # Each request is good for one checkpoint.

@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -49,7 +49,15 @@ class Snapshotter:
     """
 
     @phase("snapshot")
-    def __init__(self, trainer: Trainer, sink: SnapshotSink, generation: int) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        sink: SnapshotSink,
+        generation: int,
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Once `cancelled()` is true, a snapshot ends early, so that no recovery waits for it."""
+        self._cancelled = cancelled
         self.sink, self._trainer, self._generation = sink, trainer, generation
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self.last: SnapshotVersion | None = None  # This is the newest snapshot, sent or being sent.
@@ -101,7 +109,7 @@ class Snapshotter:
             started = clock()
             batches = [*self._batches, *in_batches(trainer.buffers(deduplicate=True))]
             try:
-                _send(batches, self.sink, header, oldest)
+                _send((b for b in batches if not self._cancelled()), self.sink, header, oldest)
             except SnapshotRefused as error:
                 self.store_error = str(error)
             self._record_cost(clock() - started)

@@ -11,7 +11,7 @@ import torch
 
 from orchestrator.cluster.actors import on_node
 from orchestrator.cluster.embedded import EmbeddedCluster
-from orchestrator.cluster.snapshots import recovery, store
+from orchestrator.cluster.snapshots import reader, recovery, store
 from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.protocol.errors import SnapshotDamaged
 from orchestrator.state.manifest import TrainState
@@ -48,14 +48,14 @@ class Rank:
 
     def load(self, stores, manifest):
         """Returns the state, and the number of shards that a store had to send."""
-        with patch.object(store, "_read", wraps=store._read) as read:
+        with patch.object(reader, "_read", wraps=reader._read) as read:
             loaded = load(stores, manifest)
         return loaded, sum(len(call.args[1]) for call in read.call_args_list)
 
 
 def load(stores, manifest):
     loaded = state_of(0)
-    Snapshot(manifest, partial(store.fetch, stores, lambda: False)).load_all(loaded)
+    Snapshot(manifest, partial(reader.fetch, stores, lambda: False)).load_all(loaded)
     return loaded
 
 
@@ -66,11 +66,11 @@ def is_state_of(step, shards):
 def test_a_damaged_copy_gives_way_to_the_other_and_then_to_an_older_snapshot(
     cluster, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(store, "READ_ELEMENTS", 1)  # More reads than are under way at a time.
+    monkeypatch.setattr(reader, "READ_ELEMENTS", 1)  # More reads than are under way at a time.
     with attached(cluster), WorkerPool() as pool:
         (first, second), stores = cluster.nodes, pool.stores.actors
         pool.stores.ensure(cluster.nodes)
-        sender, reader = (Rank.options(**on_node(node)).remote() for node in (second, first))
+        sender, rank = (Rank.options(**on_node(node)).remote() for node in (second, first))
         wait_until(lambda: len(pool.stores.started()) == 2, "the stores")
         for step in (1, 2):
             ray.get(sender.send.remote(list(stores.values()), step))
@@ -80,14 +80,14 @@ def test_a_damaged_copy_gives_way_to_the_other_and_then_to_an_older_snapshot(
             return recovery.recover_state(pool, [], 2, TIMEOUT_S)
 
         def assert_restores(step, shards_sent):
-            loaded, sent = ray.get(reader.load.remote(stores, newest()))
+            loaded, sent = ray.get(rank.load.remote(stores, newest()))
             assert is_state_of(step, loaded) and sent == shards_sent
 
         assert is_state_of(2, load(stores, newest()))
         assert_restores(2, shards_sent=0)
         damage_stored(stores[first], 2)
         with pytest.raises(SnapshotDamaged):
-            ray.get(reader.load.remote(stores, newest()))
+            ray.get(rank.load.remote(stores, newest()))
         assert pool.stores.take_damage(TIMEOUT_S) == [(first, 2, "model.3")]
         assert_restores(2, shards_sent=4)
 

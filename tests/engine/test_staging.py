@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,11 +24,12 @@ from orchestrator.protocol.reports import (
     SnapshotsStopped,
     StepFinished,
 )
+from orchestrator.state import snapshot
 from orchestrator.state.checkpoint import Checkpoint
 from orchestrator.state.shards import TensorShard
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, layout, random_rows, save_model
-from tests.support.snapshots import MemorySink, snapshot_in
+from tests.support.snapshots import MemorySink, live_state, manifest_in, snapshot_in
 
 
 def _saved_metadata(grid, spec):
@@ -200,3 +202,17 @@ def test_a_refused_snapshot_is_reported_once_and_tried_again(tmp_path, llama):
     assert first[0] == [SnapshotReplicated(), stopped, SnapshotReplicated()]
     # Every rank keeps the last complete snapshot, of step 1, until that of step 8 is complete.
     assert first[1] == second[1] == {1: 0, 2: 1, 4: 1, 6: 1, 8: 1, 9: 8}
+
+
+def _cancel_in_a_snapshot(grid, spec):
+    trainer, sink = Trainer(spec, grid), MemorySink()
+    trainer.restore(None)
+    with patch.object(snapshot, "BATCH_BYTES", 2**12):
+        snapshots = Snapshotter(trainer, sink, 0, cancelled=lambda: len(sink.stored) == 2)
+        snapshots.take()
+        return len(sink.stored), manifest_in(sink.stored), len(live_state(snapshots))
+
+
+def test_a_cancelled_snapshot_ends_early_and_the_rank_still_has_its_state(run):
+    ((sent, manifest, live),) = on_ranks(layout(), _cancel_in_a_snapshot, run.spec, cpu=True)
+    assert sent == 2 and manifest is None and live > 2

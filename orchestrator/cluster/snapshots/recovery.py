@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from orchestrator.cluster.actors import finished
 from orchestrator.cluster.health import POLL_SECONDS, HealthMonitor
 from orchestrator.cluster.nodes.discovery import alive_nodes
-from orchestrator.cluster.snapshots.store import fetch
+from orchestrator.cluster.snapshots.reader import fetch
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.protocol.errors import GenerationCancelled
 from orchestrator.state.snapshot_index import (

@@ -13,8 +13,9 @@ from ray.exceptions import RayError
 
 from orchestrator.cluster.actors import finished
 from orchestrator.cluster.health import POLL_SECONDS, HealthMonitor
+from orchestrator.cluster.snapshots.reader import fetch
 from orchestrator.cluster.snapshots.recovery import replica_placement
-from orchestrator.cluster.snapshots.store import RaySnapshotSink, fetch
+from orchestrator.cluster.snapshots.store import RaySnapshotSink
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.protocol.errors import GenerationCancelled, SnapshotRefused
 from orchestrator.state.snapshot_index import (

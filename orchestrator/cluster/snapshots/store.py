@@ -2,28 +2,25 @@
 
 import socket
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent import futures
-from math import prod
 from typing import Any
 
 import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
-from orchestrator.cluster import ray_internals
-from orchestrator.cluster.actors import START_SECONDS, finished, results_by
+from orchestrator.cluster.actors import START_SECONDS, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.launcher import Launcher
 from orchestrator.cluster.lease import LeaseTerms
 from orchestrator.cluster.orphans import OrphanedStore
 from orchestrator.cluster.run_actor import RunActor
-from orchestrator.protocol.errors import GenerationCancelled, SnapshotDamaged, SnapshotRefused
+from orchestrator.protocol.errors import SnapshotDamaged, SnapshotRefused
 from orchestrator.state.snapshot_checksums import block_checksums, is_intact
 from orchestrator.state.snapshot_index import (
     DamagedCopy,
-    ShardLocation,
     SnapshotChunk,
     SnapshotManifest,
     SnapshotVersion,
@@ -31,9 +28,7 @@ from orchestrator.state.snapshot_index import (
 
 Arrays = list[Any]
 Checksums = Sequence[Sequence[int]]
-Wanted = Sequence[tuple[ShardLocation, Any]]
-THREADS, POLL_SECONDS = 4, 0.1
-READ_ELEMENTS, READS_AHEAD = 2**22, 3
+THREADS = 4
 STORE_SECONDS = 600
 """Storing a snapshot times out after this. In a full object store, Ray waits and raises nothing."""
 FULL_STORE_REMEDY = (
@@ -163,73 +158,6 @@ class SnapshotStores:
         self._starting.forget(nodes)
         for node in self.actors.keys() & set(nodes):
             self._launcher.kill(self.actors.pop(node))
-
-
-def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted) -> Iterator[Any]:
-    """Yields each wanted (shard, slices) for a `Snapshot`, once it has passed its checksums.
-
-    A chunk that lies in this node's object store is read in place. Another store sends the rest.
-    """
-    here = ray.get_runtime_context().get_node_id()
-    names = {at.chunk for at, _ in wanted if here in at.holders}
-    mapped = _map_chunks(actors[here], names, cancelled) if names else {}
-    sent = _read(actors, [pair for pair in wanted if pair[0].chunk not in mapped], cancelled)
-    for at, slices in wanted:
-        if at.chunk not in mapped:
-            yield next(sent)
-            continue
-        array, checksums = (values[at.shard_index] for values in mapped[at.chunk])
-        if is_intact(array, checksums, slices):
-            yield array[slices]
-        else:  # The store then finds the damage too, and stops offering its copy.
-            yield from _read(actors, [(at._replace(owner=here), slices)], cancelled)
-
-
-def _map_chunks(
-    actor: Any, names: set[str], cancelled: Callable[[], bool]
-) -> dict[str, tuple[Arrays, Checksums]]:
-    (located,) = _answers({"store": actor.locate.remote(names)}, cancelled).values()
-    return {
-        name: (payload[1], checksums)
-        for name, (object_id, checksums) in located.items()
-        if (payload := ray_internals.get_from_this_node(object_id))
-    }
-
-
-def _read(actors: dict[str, Any], wanted: Wanted, cancelled: Callable[[], bool]) -> Iterator[Any]:
-    """Keeps a few small reads under way, so the stores send while the caller loads."""
-    reads: deque[tuple[Wanted, dict[str, Any]]] = deque()
-
-    def oldest_read() -> Arrays:
-        group, calls = reads.popleft()
-        answers = {node: iter(arrays) for node, arrays in _answers(calls, cancelled).items()}
-        return [next(answers[at.owner]) for at, _ in group]
-
-    for group in _in_groups(wanted):
-        requests = defaultdict(list)
-        for at, slices in group:
-            requests[at.owner].append((at.chunk, at.shard_index, slices))
-        reads.append((group, {node: actors[node].read.remote(requests[node]) for node in requests}))
-        if len(reads) == READS_AHEAD:
-            yield from oldest_read()
-    while reads:
-        yield from oldest_read()
-
-
-def _in_groups(wanted: Wanted) -> Iterator[Wanted]:
-    start = elements = 0
-    for end, (_, slices) in enumerate(wanted, 1):
-        elements += prod(part.stop - part.start for part in slices)
-        if elements >= READ_ELEMENTS or end == len(wanted):
-            yield wanted[start:end]
-            start, elements = end, 0
-
-
-def _answers(calls: dict[str, Any], cancelled: Callable[[], bool]) -> dict[str, Any]:
-    while len(finished(calls, POLL_SECONDS)) < len(calls):
-        if cancelled():
-            raise GenerationCancelled
-    return dict(zip(calls, ray.get(list(calls.values())), strict=True))
 
 
 class RaySnapshotSink:
