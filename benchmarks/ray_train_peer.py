@@ -35,14 +35,15 @@ TORCHFT = "torchft"
 FAST_RESTARTS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",  # The default is 2.
     "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "0",  # By default, a restart may wait 30 s for this.
+    "RUST_LOG": "warn",  # Otherwise torchft logs dozens of lines in each step.
 }
 LIGHTHOUSE = {
     "bind": "127.0.0.1:0",
     "min_replicas": 1,
     "quorum_tick_ms": 10,
-    # A quorum waits for a dead replica until one of these has passed. The defaults are seconds.
+    # A quorum waits this long for a dead replica. The default is 5 s.
     "heartbeat_timeout_ms": 200,
-    "join_timeout_ms": 2000,
+    "join_timeout_ms": 200,  # It waits this long for one that is still blocked in a collective.
 }
 HEARTBEAT, TIMEOUT = timedelta(milliseconds=40), timedelta(seconds=10)
 
@@ -75,7 +76,6 @@ def _compute_gradients(replicas: Any, rank: int, workers: int, seq_len: int) -> 
 
     ids = torch.randint(SMALL["vocab_size"], (len(range(rank, ROWS, workers)), seq_len))
     replicas(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    torch.nn.utils.clip_grad_norm_(replicas.parameters(), 1.0)
 
 
 def _log(folder: Path, step: int, workers: int, started: float, ended: float) -> None:
@@ -100,6 +100,7 @@ def train(folder: Path, config: str, seq_len: int, every: int) -> None:
     while True:
         started = time.time()
         _compute_gradients(replicas, rank, workers, seq_len)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         step, ended = step + 1, time.time()
@@ -142,36 +143,46 @@ def train_with_torchft(folder: Path, config: str, seq_len: int) -> None:
         heartbeat_interval=HEARTBEAT,
         checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
     )
-    replicas = torchft.DistributedDataParallel(manager, model)
+    # On gloo, torchft's DDP wrapper raises when a peer dies. So one buffer is all-reduced here.
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    gradients = torch.zeros(sum(sizes))
+    for parameter, part in zip(model.parameters(), gradients.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
     (folder / f"pid-{number}").write_text(str(os.getpid()))
     rank, workers = number, ray.train.get_context().get_world_size()
     while True:
         started = time.time()
         manager.start_quorum()
-        optimizer.zero_grad()
+        gradients.zero_()
         # The new quorum is found during the forward pass, so the last one divides the rows.
-        _compute_gradients(replicas, rank or 0, workers, seq_len)
+        _compute_gradients(model, rank or 0, workers, seq_len)
+        manager.allreduce(gradients).wait()
         rank, workers = manager.participating_rank(), max(manager.num_participants(), 1)
         if manager.should_commit():
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             if rank == 0:
                 _log(folder, manager.current_step(), workers, started, time.time())
+        elif manager.errored():
+            group.abort()  # This closes the sockets, and so frees the replicas that wait for it.
 
 
 def main(folder: Path, config: str, workers: str, seq_len: int, every: str) -> None:
     least, _, most = workers.partition("-")
+    runtime_env: dict[str, Any] = {"env_vars": FAST_RESTARTS}
     if every == TORCHFT:
         from ray.train.v2.torch.torchft_config import TorchftConfig
 
         if problem := why_not_torchft():
             sys.exit(problem)
+        runtime_env["worker_process_setup_hook"] = "benchmarks.torchft_setup.without_telemetry"
         loop = partial(train_with_torchft, folder, config, seq_len)
         backend = TorchftConfig(LIGHTHOUSE, backend="gloo")
     else:
         loop = partial(train, folder, config, seq_len, int(every))
         backend = TorchConfig(backend="gloo")
     os.environ.update(FAST_RESTARTS)
-    ray.init(runtime_env={"env_vars": FAST_RESTARTS})
+    ray.init(runtime_env=runtime_env)
     TorchTrainer(
         lambda: loop(),
         torch_config=backend,

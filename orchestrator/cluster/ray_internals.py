@@ -77,7 +77,8 @@ def process_ids(node: Any) -> list[int]:
 
 def get_from_this_node(object_id: bytes) -> Any:
     """Returns a value in this node's object store, or None. Unlike `ray.get`, it needs no owner."""
-    references, this = [ObjectRef(object_id)], worker.global_worker
+    references: list[Any] = [ObjectRef(object_id)]
+    this = worker.global_worker
     found = this.core_worker.get_if_local(references)
     return None if found[0].data is None else this.deserialize_objects(found, references, {})[0]
 

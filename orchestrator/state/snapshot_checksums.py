@@ -13,7 +13,7 @@ BLOCK_BYTES = 2**20
 
 
 def block_checksums(array: NDArray[Any]) -> list[int]:
-    data = _bytes_of(array)
+    data = _bytes_of(array).data
     return [zlib.crc32(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
 
 

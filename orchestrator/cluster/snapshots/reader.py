@@ -32,9 +32,9 @@ def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted)
         if at.chunk not in mapped:
             yield next(sent)
             continue
-        array, checksums = (values[at.shard_index] for values in mapped[at.chunk])
-        if is_intact(array, checksums, slices):
-            yield array[slices]
+        arrays, checksums = mapped[at.chunk]
+        if is_intact(arrays[at.shard_index], checksums[at.shard_index], slices):
+            yield arrays[at.shard_index][slices]
         else:  # The store then finds the damage too, and stops offering its copy.
             yield from _read(actors, [(at._replace(owner=here), slices)], cancelled)
 
