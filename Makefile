@@ -50,5 +50,6 @@ bench: setup
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.planner_memory
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.recovery_large
 	$(BIN)/python -m benchmarks.safety
 	$(BIN)/python -m benchmarks.guards

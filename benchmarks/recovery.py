@@ -2,6 +2,10 @@
 
 All train the `tiny` Llama on 4 workers, on one cluster of 2 nodes, one after the other. The time
 runs from the SIGKILL to the end of the first step that had not been finished before it.
+
+torchft listens on every interface, so it takes part only in a network namespace without others:
+
+    unshare --map-root-user --net sh -c 'ip link set lo up && python -m benchmarks.recovery'
 """
 
 import argparse
@@ -12,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import contenders
-from benchmarks.contenders import POLL_SECONDS, TITLES, Contender
+from benchmarks.contenders import POLL_SECONDS, TITLES, WORKERS, Contender
 from benchmarks.harness import print_table
 from tests.support.drivers import events, wait_until
 
@@ -27,7 +31,8 @@ def cost_of_killing(run: Contender, rank: int) -> float:
     killed_at = run.kill_worker(rank)
     time.sleep(POLL_SECONDS)
     # A step that was almost finished may still end, with the work of the killed rank in it.
-    reached = max(line["step"] for line in run.lines() if line["time"] < killed_at + 0.1)
+    on_all = [line for line in run.lines() if line["gpus"] == WORKERS]
+    reached = max(line["step"] for line in on_all if line["time"] < killed_at + 0.1)
 
     def new_work() -> list[float]:
         return [line["time"] for line in run.lines() if line["step"] > reached]
