@@ -13,8 +13,10 @@ import tempfile
 import time
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import psutil
@@ -118,11 +120,31 @@ def train(folder: Path, config: str, seq_len: int, every: int) -> None:
             _log(folder, step, workers, started, ended)
 
 
+def _import_torchft(*submodule: str) -> Any:
+    """Leaves out torchft's log exporter, which cannot be imported with OpenTelemetry 1.46."""
+    exporter = sys.modules["torchft.otel"] = ModuleType("torchft.otel")
+    vars(exporter)["setup_logger"] = lambda _name: None
+    return import_module(".".join(["torchft", *submodule]))
+
+
+def _torchft_backend(lighthouse: str) -> Any:
+    """Ray Train would start the lighthouse as an actor on the head, which has no CPU for it."""
+    from ray.train.v2.torch import torchft_config
+
+    class Backend(torchft_config._TorchftBackend):  # type: ignore[misc]
+        def _maybe_create_lighthouse_actor(self, _config: Any) -> str:
+            return lighthouse
+
+    class Config(torchft_config.TorchftConfig):  # type: ignore[misc]
+        backend_cls = Backend
+
+    return Config(LIGHTHOUSE, backend="gloo")
+
+
 def train_with_torchft(folder: Path, config: str, seq_len: int) -> None:
     import torch
-    import torchft
-    from torchft.checkpointing.pg_transport import PGTransport
 
+    torchft, transports = _import_torchft(), _import_torchft("checkpointing", "pg_transport")
     model, optimizer = _build(config)
     number, group = ray.train.get_context().get_world_rank(), torchft.ProcessGroupGloo(TIMEOUT)
 
@@ -139,9 +161,8 @@ def train_with_torchft(folder: Path, config: str, seq_len: int) -> None:
         world_size=1,
         replica_id=f"replica_{number}",
         hostname="127.0.0.1",
-        lighthouse_addr=f"http://127.0.0.1:{os.environ['TORCHFT_LIGHTHOUSE'].rpartition(':')[2]}",
         heartbeat_interval=HEARTBEAT,
-        checkpoint_transport=PGTransport(group, TIMEOUT, torch.device("cpu")),
+        checkpoint_transport=transports.PGTransport(group, TIMEOUT, torch.device("cpu")),
     )
     # On gloo, torchft's DDP wrapper raises when a peer dies. So one buffer is all-reduced here.
     sizes = [parameter.numel() for parameter in model.parameters()]
@@ -169,20 +190,17 @@ def train_with_torchft(folder: Path, config: str, seq_len: int) -> None:
 
 def main(folder: Path, config: str, workers: str, seq_len: int, every: str) -> None:
     least, _, most = workers.partition("-")
-    runtime_env: dict[str, Any] = {"env_vars": FAST_RESTARTS}
+    os.environ.update(FAST_RESTARTS)
     if every == TORCHFT:
-        from ray.train.v2.torch.torchft_config import TorchftConfig
-
         if problem := why_not_torchft():
             sys.exit(problem)
-        runtime_env["worker_process_setup_hook"] = "benchmarks.torchft_setup.without_telemetry"
+        lighthouse = _import_torchft("coordination").LighthouseServer(**LIGHTHOUSE)
         loop = partial(train_with_torchft, folder, config, seq_len)
-        backend = TorchftConfig(LIGHTHOUSE, backend="gloo")
+        backend = _torchft_backend(f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}")
     else:
         loop = partial(train, folder, config, seq_len, int(every))
         backend = TorchConfig(backend="gloo")
-    os.environ.update(FAST_RESTARTS)
-    ray.init(runtime_env=runtime_env)
+    ray.init(runtime_env={"env_vars": FAST_RESTARTS})
     TorchTrainer(
         lambda: loop(),
         torch_config=backend,
