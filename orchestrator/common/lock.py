@@ -222,10 +222,6 @@ class _Lease:
             return dict(json.loads(read_whole(self._path)))
         except FileNotFoundError:
             return None
-        except OSError as error:
-            if error.errno != errno.EBUSY:
-                raise
-            return self._read()  # On S3, its holder has rewritten it in the middle of this read.
         except (ValueError, TypeError):
             return {}
 

@@ -53,18 +53,3 @@ def test_a_paused_driver_finds_that_its_lease_is_gone(tmp_path, monkeypatch, has
             old.send_signal(signal.SIGCONT)
         assert "TakenOver: Another driver has taken the run in" in old.stderr.read()
     assert new.lines(METRICS) == [{"step": 1}]
-
-
-def test_a_lease_that_is_renewed_during_a_read_is_read_again(tmp_path, monkeypatch):
-    """s3fs raises this error if an object changes between its two requests."""
-    errors, read_bytes = [OSError(errno.EBUSY, "The Etag no longer exists")], Path.read_bytes
-
-    def interrupted_once(path):
-        if errors:
-            raise errors.pop()
-        return read_bytes(path)
-
-    monkeypatch.setattr(lock.FolderLock, "_flock", lambda _: None)
-    monkeypatch.setattr(Path, "read_bytes", interrupted_once)
-    with lock.FolderLock(tmp_path):
-        assert not errors and (tmp_path / lock.LEASE).exists()
