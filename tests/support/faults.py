@@ -17,7 +17,7 @@ from tests.support.hosts import HostCluster
 
 MAX_NODES, MAX_GPUS = 3, 4
 HANG_SECONDS = 120
-ACTORS = "ray::Worker", "ray::SnapshotStoreActor"
+ACTORS = "ray::Worker", "ray::SnapshotStoreActor", "ray::GpuRequestActor"
 
 
 class FaultInjector:
