@@ -23,7 +23,8 @@ from orchestrator.commands.setup.workload import preview
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.events import Event
-from orchestrator.controller.loop import TrainController, initial_state
+from orchestrator.controller.from_folder import initial_state
+from orchestrator.controller.loop import TrainController
 from orchestrator.controller.ray_cluster import RayCluster
 from orchestrator.controller.stop import StopSignal
 from orchestrator.controller.telemetry import Telemetry

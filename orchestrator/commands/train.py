@@ -27,12 +27,12 @@ from orchestrator.common.storage import as_path
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import with_overrides
-from orchestrator.controller import best, replan, rollback
+from orchestrator.controller import replan
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
-from orchestrator.controller.loop import TrainController, initial_state
+from orchestrator.controller.from_folder import state_to_resume, was_killed
+from orchestrator.controller.loop import TrainController
 from orchestrator.controller.ray_cluster import RayCluster
-from orchestrator.controller.state import ControllerState
 from orchestrator.controller.stop import StoppedAtStart, StopSignal
 from orchestrator.controller.takeover import take_over
 from orchestrator.controller.telemetry import Telemetry
@@ -114,7 +114,7 @@ def _run_in(
     spec = build_spec(config, model, folder, display, stop.raise_if_asked)
     work = workload(spec, model)
     clock = Clock()
-    state, history_note = _state_from_folder(spec, folder, display, clock)
+    state, history_note = state_to_resume(spec, folder, display, clock.now())
     if embedded and not state.is_complete:  # No GPUs will be added, so fail now if nothing fits.
         replan.replan(work, embedded, config.strategy, config.elastic)
     _show_introduction(spec, model, work, display)
@@ -142,7 +142,7 @@ def _run_in(
     log.on_event, webhook.warn = webhook.on_event, log.warn
     repair_tokens = partial(token_caches.repair, model, folder, display)
     controller = TrainController(spec, state, log, stop, clock, repair_tokens)
-    may_have_actors = not embedded and _was_killed(folder)
+    may_have_actors = not embedded and was_killed(folder)
     try:
         with stop.listening():
             if state.is_complete and may_have_actors:
@@ -183,29 +183,6 @@ def _run_in(
     return result
 
 
-def _state_from_folder(
-    spec: TrainSpec, folder: RunFolder, display: Display, clock: Clock
-) -> tuple[ControllerState, str]:
-    """Returns the state that continues from the latest checkpoint, and a note for the user."""
-    rollback.finish_rollback(spec.checkpoint_dir, folder, display)
-    if (saved := step_of(spec.checkpoint_dir.latest())) > spec.steps:
-        raise UserError(
-            f"The run in {folder.uri} is at step {saved}, past the {spec.steps} that this asks "
-            "for. Raise train.steps or train.epochs."
-        )
-    history, note = best.history_to_resume(spec)
-    state = initial_state(spec, saved, clock.now(), history)
-    state.checks = rollback.checks_to_resume(spec, folder)
-    return state, note
-
-
-def _was_killed(folder: RunFolder) -> bool:
-    """Returns whether the run's last driver has ended without a `finish` event."""
-    kinds = [line.get("kind") for line in folder.lines(EVENTS)]
-    turns = [kind for kind in kinds if kind in ("plan", "adopted", "finish")]
-    return bool(turns) and turns[-1] != "finish"
-
-
 def _train(
     controller: TrainController, work: Workload, embedded: list[Node], log: EventLog
 ) -> None:
@@ -228,7 +205,7 @@ def _train(
         found = take_over(actors, pool, profiler, timeout_s, say)
         if not found.adoption:
             if controller.checkpoints.publish_drafts() or found.has_retired:
-                controller.state, _ = _state_from_folder(spec, log.folder, log.display, Clock())
+                controller.state, _ = state_to_resume(spec, log.folder, log.display, Clock().now())
             spec.checkpoint_dir.discard_staging_dirs()  # A killed driver may have left some.
         paths = [marker, *shared_paths(spec)]
         discovery = NodeDiscovery(config, paths, profiler.profile, pool.synced_dirs)

@@ -49,12 +49,11 @@ class CheckpointManager:
 
         self._uploads.add(discard)
 
-    def publish_drafts(self) -> CheckpointCommitted | None:
-        """Commits what the workers have saved by themselves, because their leases had expired."""
+    def publish_drafts(self) -> bool:
+        """Takes in what workers have saved by themselves. Returns whether there was anything."""
         self._uploads.finish()
         log = self._event_log
-        state = publish_drafts(self._folder, self._dir, log.display, lambda: log.tokenizer)
-        return CheckpointCommitted(state.step, state.eval_history) if state else None
+        return publish_drafts(self._folder, self._dir, log.display, lambda: log.tokenizer)
 
     def latest(self) -> Path | None:
         self._uploads.finish()

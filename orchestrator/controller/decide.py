@@ -99,6 +99,8 @@ def _handle(run: Transition, event: events.Event) -> None:
         case events.CheckpointCommitted(step, history):
             state.history = history
             _saved(run, step)
+        case events.CheckpointsRead():
+            adoption.follow_checkpoints(run, event)
         case reports.CheckpointFailed():
             _save_failed(run, event)
         case events.CheckpointDamaged():

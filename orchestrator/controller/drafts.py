@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from orchestrator.controller import rollback
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.record.logs import EVENTS, METRICS, NUMBER, SAMPLES, has_fields
+from orchestrator.record.logs import EVENTS, METRICS, NUMBER, SAMPLES, has_fields, identity_of_step
 from orchestrator.state import drafts
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
 from orchestrator.state.drafts import Seal, UnloggedLines
@@ -28,8 +28,8 @@ def publish_drafts(
     checkpoint_dir: LocalCheckpointDir,
     display: Display,
     tokenizer: LoadTokenizer = lambda: None,
-) -> TrainState | None:
-    """Turns each usable draft into a checkpoint, and returns the state of the last one, if any.
+) -> bool:
+    """Turns each usable draft into a checkpoint. Returns whether the checkpoints have changed.
 
     The caller holds the run's lock. `tokenizer` is called only to decode answers to `log.samples`.
     """
@@ -38,17 +38,17 @@ def publish_drafts(
     retry(partial(checkpoint_dir.discard_staging_dirs, f"{BOARD}*"))
     found = retry(partial(drafts.list_drafts, checkpoint_dir))
     publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer))
-    good_until = {seal.epoch: seal.checked_step for seal in found.values() if seal.is_spoiled}
+    current = {path: seal for path, seal in found.items() if not _is_stale(seal, folder)}
+    good_until = {seal.epoch: seal.checked_step for seal in current.values() if seal.is_spoiled}
     for staging_dir, seal in found.items():
-        is_stale = _is_stale(seal, folder)
-        if seal.is_spoiled and not is_stale:
+        if staging_dir in current and seal.is_spoiled:
             publisher.roll_back(seal)
-        elif not is_stale and seal.step <= good_until.get(seal.epoch, seal.step):
+        elif staging_dir in current and seal.step <= good_until.get(seal.epoch, seal.step):
             published = retry(partial(publisher.publish, staging_dir, seal)) or published
         retry(partial(drafts.unseal, staging_dir))
     if published:
         display.say(f"The workers saved step {published.step} while they had no driver.", "Saved")
-    return published
+    return bool(published or good_until)
 
 
 def _is_stale(seal: Seal, folder: RunFolder) -> bool:
@@ -56,7 +56,7 @@ def _is_stale(seal: Seal, folder: RunFolder) -> bool:
 
     Workers that were cut off from their driver can seal a draft long after it has replaced them.
     """
-    computed_at = max((line.get("time", 0) for line in seal.lines.metrics), default=0)
+    computed_at = max([seal.started_at, *(line.get("time", 0) for line in seal.lines.metrics)])
     for event in folder.lines(EVENTS):
         kind = event.get("kind")
         # A later driver has gone on from an older checkpoint, perhaps with other settings.
@@ -125,10 +125,9 @@ class _Publisher:
     def _complete_logs(self, lines: UnloggedLines) -> None:
         """Appends the lines that the logs lack. The last driver may have written the first ones."""
         folder = self._folder
-        steps = [line["step"] for line in folder.lines(METRICS)]
-        last, logged = steps[-1] if steps else 0, set(steps)
+        logged = set(map(identity_of_step, folder.lines(METRICS)))
         for line in lines.metrics:
-            if line["step"] > last or line["step"] not in logged:
+            if identity_of_step(line) not in logged:
                 folder.metrics(line)
         events = {(event["step"], event.get("kind")) for event in folder.lines(EVENTS)}
         for event in lines.events:

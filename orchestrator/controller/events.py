@@ -82,6 +82,14 @@ class CheckpointCommitted(NamedTuple):
     history: EvalHistory = EvalHistory()
 
 
+class CheckpointsRead(NamedTuple):
+    """This describes the checkpoints, which may have changed while the run had no driver."""
+
+    saved_step: int
+    history: EvalHistory
+    good_step: int  # The checkpoints up to this step are known to be good.
+
+
 class CheckpointDamaged(NamedTuple):
     corruption: CorruptCheckpoint
     fallback_step: int | None  # This step's checkpoint can be used instead, if there is one.
@@ -107,8 +115,7 @@ class Adopted(NamedTuple):
     epoch: int
     pids: list[int]
     is_generation_whole: bool  # This is true if every rank is alive, and has begun to train.
-    saved_step: int  # This step and the history are read from the latest checkpoint.
-    history: EvalHistory
+    checkpoints: CheckpointsRead
 
 
 class TokensRepaired:
@@ -119,7 +126,7 @@ ScalingEvent = (
     PlanFound | NoPlanFits | WorkerStartFailed | SilentNodeAnswered | LinksProbed | ResizeWanted
 )
 GenerationEvent = GenerationStarted | Report | StopRequested | TrainingEnded | GenerationStopped
-StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointDamaged
+StorageEvent = SnapshotCollected | CheckpointCommitted | CheckpointsRead | CheckpointDamaged
 TokenEvent = TokensDamaged | TokensRepaired
 GuardEvent = CorruptionFound | RolledBack
 Event = (

@@ -17,7 +17,7 @@ from orchestrator.controller.state import ControllerState
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.protocol.reports import CheckpointWritten, Report, StepFinished
-from orchestrator.record.logs import EVENTS, METRICS, SAMPLES
+from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, identity_of_step
 from orchestrator.record.result import RunFailed
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Handover:
         self._handled, self._handled_before_adoption = adoption.acknowledged, record.handled
         first = ControllerState.from_json(record.state).step
         first = min([first, saved_step, *(step.metrics["step"] for step in record.unstored)])
-        self._logged_before = {_identity(line) for line in lines if line["step"] >= first}
+        self._logged_before = {identity_of_step(line) for line in lines if line["step"] >= first}
         for step in record.unstored:
             if self.is_new(step):
                 self._log.log(step, is_shown=False)
@@ -95,7 +95,7 @@ class Handover:
 
     def is_new(self, step: StepFinished) -> bool:
         """Returns False if a dead driver has logged this step. Otherwise the caller must log it."""
-        if self._logged_before and _identity(step.metrics) in self._logged_before:
+        if self._logged_before and identity_of_step(step.metrics) in self._logged_before:
             return False
         self._unstored.append(step)
         return True
@@ -139,8 +139,3 @@ def _with_check(plan: Plan, check: Any) -> Plan:
         for estimate in (plan.estimate, *plan.runners_up)
     )
     return replace(plan, estimate=first, runners_up=tuple(others))
-
-
-def _identity(metrics: dict[str, Any]) -> tuple[int, float]:
-    """A step that is repeated after a failure has a new line, which has another time."""
-    return metrics["step"], metrics.get("time", 0.0)

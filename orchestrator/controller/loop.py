@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, assert_never
 
@@ -10,6 +11,7 @@ from orchestrator.controller import (
     best,
     events,
     failure_policy,
+    from_folder,
     replan,
     rollback,
     watchers,
@@ -31,7 +33,6 @@ from orchestrator.protocol.spec import TrainSpec
 from orchestrator.protocol.worker import TrainRequest
 from orchestrator.record.claim import TakenOver
 from orchestrator.record.result import RunFailed
-from orchestrator.state.eval_history import EvalHistory
 from orchestrator.state.manifest import CorruptCheckpoint
 from orchestrator.state.snapshot_index import SnapshotManifest
 from strategies import UserError
@@ -47,17 +48,6 @@ RepairTokens = Callable[[TrainSpec, Callable[[], None]], TrainSpec]
 
 class _RepairInterrupted(Exception):
     """The run was asked to stop while its token cache was being repaired."""
-
-
-def initial_state(
-    spec: TrainSpec, saved_step: int, now: float, history: EvalHistory | None = None
-) -> ControllerState:
-    """Returns a run's first state. `saved_step` is its latest checkpoint's step, or 0 if none."""
-    state = ControllerState(spec.steps, spec.config.elastic, str(spec.checkpoint_dir.folder))
-    state.patience, state.history = spec.config.train.patience, history or EvalHistory()
-    state.step = state.max_step = state.saved_step = saved_step
-    state.saved_at, state.phase = now, "finished" if state.is_complete else "planning"
-    return state
 
 
 class TrainController:
@@ -124,6 +114,7 @@ class TrainController:
     def _adopt(self, adoption: Adoption, work: Workload) -> None:
         """Continues from a dead driver's record. The present state describes the run's folder."""
         saved_step, history = self.state.saved_step, self.state.history
+        checkpoints = events.CheckpointsRead(saved_step, history, self.state.checks.good_step)
         self.state = ControllerState.from_json(adoption.record.state)
         if generation := adoption.record.generation:
             self._use_plan(plan := generation.plan_for(work))
@@ -136,7 +127,7 @@ class TrainController:
             self.spec.checkpoint_dir.retry.call(self.spec.checkpoint_dir.discard_staging_dirs)
         self._cluster.monitor.ping(self.state.health.lost_nodes)
         facts = adoption.epoch, adoption.pids, adoption.is_generation_whole
-        self.handle(events.Adopted(*facts, saved_step, history))
+        self.handle(events.Adopted(*facts, checkpoints))
 
     def _raise_if_failed(self) -> None:
         if error := self.state.error:
@@ -240,8 +231,10 @@ class TrainController:
         for copy in self._cluster.take_snapshot_damage():
             self._event_log.notify(str(copy), "Damage", "damaged", node=copy.node)
         if self.state.phase == "recovering":
-            if not manifest and (published := self.checkpoints.publish_drafts()):
-                self.handle(published)  # This driver was away for so long that its workers ended.
+            # This driver may have been away for so long that its workers have saved and ended.
+            if not manifest and self.checkpoints.publish_drafts():
+                read = partial(from_folder.read_checkpoints, self.spec, self._event_log.folder)
+                self.handle(self.spec.checkpoint_dir.retry.call(read))
             self._check_stop()
         self._manifest = None if manifest == unreadable else manifest
         self._collected_at = self._clock.now()

@@ -35,6 +35,11 @@ def read_lines(path: Path, containing: str = "") -> list[Line]:
     return found
 
 
+def identity_of_step(metrics: Line) -> tuple[int, Any]:
+    """A step that is repeated after a failure has a new line, which has another time."""
+    return metrics["step"], metrics.get("time")
+
+
 def has_fields(line: Any, types: Mapping[str, Any]) -> bool:
     """Returns whether each of these fields has its type. An absent field counts as None."""
     return isinstance(line, dict) and all(

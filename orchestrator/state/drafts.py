@@ -64,6 +64,7 @@ class Seal:
     checked_step: int = 0  # The guards' last audit that passed was of this step, if it is not 0.
     is_spoiled: bool = False
     """If true, the guards found wrong numbers at this step, and the directory has no shards."""
+    started_at: float = 0.0  # The ranks began their generation at this Unix time, if it is not 0.
     sizes: dict[str, int] = field(default_factory=dict)
 
 

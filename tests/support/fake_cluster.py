@@ -10,7 +10,8 @@ from types import SimpleNamespace
 from orchestrator import load_config
 from orchestrator.config.values import with_overrides
 from orchestrator.controller.event_log import EventLog
-from orchestrator.controller.loop import TrainController, initial_state
+from orchestrator.controller.from_folder import initial_state
+from orchestrator.controller.loop import TrainController
 from orchestrator.controller.stop import StopSignal
 from orchestrator.protocol.reports import (
     CheckpointFailed,

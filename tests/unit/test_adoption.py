@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.controller import replan
 from orchestrator.controller.handover import Adoption
-from orchestrator.protocol.reports import StepFinished
+from orchestrator.protocol.reports import CheckpointWritten, StepFinished
 from orchestrator.record import folder as run_folder
 from orchestrator.record.claim import TakenOver
 from orchestrator.record.logs import METRICS
@@ -169,6 +169,18 @@ def test_a_stop_that_the_dead_driver_was_asked_for_does_not_stop_the_next(tmp_pa
     run.stop.signal = None
     run_next_driver(run)
     assert logged_steps(run) == list(range(1, STEPS + 1)) and len(run.plans) == 2
+
+
+def test_a_save_during_an_adoption_is_not_answered_with_an_older_draft(tmp_path):
+    run = new_run(tmp_path, {"checkpoint.every_steps": 6})
+    run.cluster.before_step(3, die)
+    run_until_killed(run)
+    run.cluster.advance(7)
+    written = next(report for report in run.cluster.kept if isinstance(report, CheckpointWritten))
+    run.spec.checkpoint_dir.commit(written.staging_dir, written.state)
+    run.stop.inbox._new_saves = ["request"]
+    run_next_driver(run, steps_between=0)
+    assert run.stop.inbox._answers == {"request": 10}
 
 
 def test_steps_that_never_reached_the_disk_are_logged_by_the_next_driver(tmp_path, monkeypatch):
