@@ -1,8 +1,8 @@
 """This benchmark measures the driver's CPU time on a simulated cluster.
 
-Run it with `python -m benchmarks.driver`. The controller, the planner, the snapshot index and the
-run folder are the real ones. Only the driver's main thread is timed. A recovery lasts from the loss
-of a node of 8 GPUs until the next step.
+Run it with `python -m benchmarks.driver`. The controller, the planner, the snapshot index, the
+launcher and the run folder are the real ones. Only the driver's main thread is timed, and the calls
+of all threads are counted. A recovery lasts from the loss of a node of 8 GPUs until the next step.
 """
 
 import tempfile
@@ -17,6 +17,7 @@ from benchmarks.harness import print_table
 from benchmarks.simulated_ray import World
 from orchestrator import load_config
 from orchestrator.cluster.gpu_request import GpuRequest
+from orchestrator.cluster.launcher import DetachedLauncher
 from orchestrator.cluster.nodes.discovery import ClusterResources
 from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.setup.workload import preview
@@ -77,13 +78,15 @@ def measure(workers: int, folder: Path) -> list[float]:
     monitor: Any = SimpleNamespace(
         resources=ClusterResources(nodes, 8, {}), draining=set(), recovered_nodes=list
     )
+    monitor.links = SimpleNamespace(start=len, poll=lambda _: {}, release=list)  # No link is cut.
     profiler: Any = SimpleNamespace(measure_network=lambda *_: False, measurements=None)
     clock, display = Clock(), Display(quiet=True)
     event_log = EventLog(RunFolder(folder), display, spec, time.time(), lambda: 0, Telemetry)
     state = initial_state(spec, 0, clock.now())
     controller = TimedController(spec, state, event_log, StopSignal(None), clock)
-    with world.in_place_of_ray(), suppress(_Recovered):
-        pool, timeout_s = WorkerPool(), config.elastic.hang_timeout_s
+    launcher = DetachedLauncher(spec, event_log.folder, "", is_embedded=False)
+    with world.in_place_of_ray(), launcher, suppress(_Recovered):
+        pool, timeout_s = WorkerPool(launcher=launcher), config.elastic.hang_timeout_s
         ray_cluster = RayCluster(pool, monitor, profiler, timeout_s, GpuRequest(pool.launcher))
         controller.run(ray_cluster, preview(config, model)[0])
     event_log.finish(STEPS, "stopped")

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import ray
 
-from orchestrator.cluster import health
+from orchestrator.cluster import health, ray_internals
 from orchestrator.cluster.nodes import discovery
 from orchestrator.cluster.snapshots import recovery
 from orchestrator.cluster.snapshots.store import SnapshotStoreActor
@@ -49,6 +49,14 @@ class Actor:
 
     def __getattr__(self, name: str) -> "Method":
         return Method(self, getattr(self.body, name))
+
+    @property
+    def renew(self) -> "Method":
+        return Method(self, lambda _terms: True)
+
+    @property
+    def deliver(self) -> "Method":
+        return Method(self, lambda _epoch, name, *args: getattr(self.body, name)(*args))
 
 
 @dataclass
@@ -107,7 +115,7 @@ class Worker:
                 f"{version} {assignment.rank}", version, tuple(shards), TrainState(first + 1), total
             )
             for node in replicas:
-                request.stores[node].body.put((chunk, []), version)
+                request.stores[node].plain_handle.body.put((chunk, []), version)
         world.ranks = assignment.layout.gpus
         self.training = Call(WorkerResult(), float("inf"))
         return self.training
@@ -127,6 +135,7 @@ class Worker:
 class World:
     living: set[str]
     actors: list[Actor] = field(default_factory=list)
+    head: dict[str, bytes | None] = field(default_factory=dict)  # This is Ray's key-value store.
     calls: int = 0
     ranks: int = 0
     simulation_seconds: float = 0.0
@@ -176,9 +185,17 @@ class World:
             "wait": self._wait,
             "get": self._get,
             "put": lambda x: x,
+            "get_runtime_context": lambda: SimpleNamespace(get_job_id=str),
+        }
+        head: dict[str, Any] = {
+            "read_from_head": lambda _namespace, key, _timeout: self.head.get(key),
+            "write_to_head": lambda _namespace, key, value, _timeout: self.head.update(
+                {key: value}
+            ),
         }
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(ray, **fakes, kill=lambda _: None, nodes=list))
+            stack.enter_context(patch.multiple(ray_internals, **head))
             stack.enter_context(patch.object(discovery, "request_gpus"))
             for module in (health, recovery):
                 living = partial(dict.fromkeys, self.living)
