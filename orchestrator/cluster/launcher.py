@@ -6,7 +6,6 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from math import inf
@@ -29,6 +28,8 @@ FRESH_SECONDS = 0.05
 """Before the driver changes anything on the cluster, it has read the run's epoch this recently."""
 PAUSE_SECONDS = 2 * (lease.RENEW_SECONDS + HEAD_SECONDS)
 """A thread reads the epoch more often than this, unless the whole process has stood still."""
+IDLE_SECONDS = 1.25 * lease.RENEW_SECONDS
+"""Any call renews a lease. This outlasts the pause between heartbeats, so those are enough."""
 
 
 class Launcher:
@@ -86,6 +87,7 @@ class DetachedLauncher(Launcher):
         place = hashlib.sha256(str(spec.checkpoint_dir.folder).encode()).hexdigest()[:16]
         self._namespace = f"orchestrator-{place}"
         self._leased: set[FencedHandle] = set()
+        self._renewals: dict[FencedHandle, Any] = {}
         self._owns_all = self._is_taken_over = False
         self._checked_at = -inf
         self._done = threading.Event()
@@ -230,18 +232,17 @@ class DetachedLauncher(Launcher):
 
     def _renew_until_done(self) -> None:
         """Runs on a thread, so that a driver that is busy for minutes keeps its actors."""
-        calls: dict[FencedHandle, Any] = {}
         with suppress(TakenOver):
-            while not self._done.wait(lease.RENEW_SECONDS):
-                calls = self._renew(list(self._leased), calls)
-                self._check_epoch(0)
+            while not self._done.wait(lease.TICK_SECONDS):
+                self._renew_idle_actors()
+                self._check_epoch(lease.RENEW_SECONDS)
 
-    def _renew(self, actors: Iterable[FencedHandle], calls: dict[Any, Any]) -> dict[Any, Any]:
-        """Sends a renewal to each actor that has answered the last one, so that none pile up."""
-        waiting = calls.keys() - finished(calls)
-        return {
-            actor: calls[actor]
-            if actor in waiting
-            else actor.plain_handle.renew.remote(self._terms)
-            for actor in actors
-        }
+    def _renew_idle_actors(self) -> None:
+        """Calls each actor that has had no call lately, unless its last renewal is unanswered."""
+        now, leased = time.monotonic(), self._leased.copy()
+        unanswered = (self._renewals.keys() & leased) - set(finished(self._renewals))
+        self._renewals = {actor: self._renewals[actor] for actor in unanswered}
+        for actor in leased - unanswered:
+            if now - actor.called_at > IDLE_SECONDS:
+                self._renewals[actor] = actor.plain_handle.renew.remote(self._terms)
+                actor.called_at = now

@@ -30,7 +30,7 @@ after the second. Ray ends a node's processes a minute after the node has lost t
 
 @dataclass(frozen=True)
 class LeaseTerms:
-    """The driver sends these with each renewal, so a driver that adopts an actor replaces them."""
+    """The driver sends these with `renew`, so a driver that adopts an actor replaces them."""
 
     epoch: int
     job_id: str  # This is Ray's id of the driver.
@@ -127,6 +127,11 @@ class DriverLease:
             self.terms = terms
             self.silence.driver_seconds, self.silence.has_driver_ended = 0.0, False
             return True
+
+    def extend(self) -> None:
+        """Notes that the driver of the present terms has called, which counts as a renewal."""
+        with self._lock:
+            self.silence.driver_seconds = 0.0
 
     def expire(self, reason: str) -> None:
         """Makes the actor save and exit now. `reason` is a clause, as in `Expiry`."""

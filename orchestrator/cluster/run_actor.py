@@ -4,6 +4,7 @@ Each driver of a run has an *epoch*, which is higher than that of every earlier 
 """
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +53,10 @@ class RunActor:
         return is_accepted
 
     def deliver(self, epoch: int, method: str, *args: Any, **keywords: Any) -> Any:
-        """Calls one of this actor's methods for the driver with this epoch."""
+        """Calls a method for the driver with this epoch, which also renews the lease."""
         self._check_epoch(epoch)
+        if self._lease:
+            self._lease.extend()
         return getattr(self, method)(*args, **keywords)
 
     def node_id(self) -> str:
@@ -76,10 +79,12 @@ class FencedHandle:
 
     def __init__(self, handle: Any, epoch: int) -> None:
         self.plain_handle, self._epoch = handle, epoch
+        self.called_at = time.monotonic()
 
     def __getattr__(self, method: str) -> "_FencedMethod":
         if method.startswith("_"):
             raise AttributeError(method)
+        self.called_at = time.monotonic()  # The caller is about to send the call.
         return _FencedMethod(self.plain_handle.deliver, self._epoch, method)
 
     def __reduce__(self) -> tuple[Any, ...]:

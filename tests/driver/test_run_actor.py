@@ -2,14 +2,18 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from orchestrator.cluster import ray_internals
+from orchestrator.cluster import launcher, ray_internals, run_actor
+from orchestrator.cluster.heartbeats import INTERVAL_SECONDS
 from orchestrator.cluster.lease import DriverLease, LeaseTerms
 from orchestrator.cluster.report_log import ReportLog
-from orchestrator.cluster.run_actor import OldEpoch, RunActor
+from orchestrator.cluster.run_actor import FencedHandle, OldEpoch, RunActor
 from orchestrator.protocol.reports import StateRestored
+from tests.support.fake_cluster import FakeRun
 
 
 class Waiter(RunActor):
@@ -20,10 +24,14 @@ class Waiter(RunActor):
         return value
 
 
-def test_an_adoption_ends_the_old_drivers_calls_and_refuses_new_ones(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def idle_leases(tmp_path, monkeypatch):
     monkeypatch.setattr(ray_internals, "session_folder", lambda: str(tmp_path))
     for name in ("_watch", "_check_head"):
         monkeypatch.setattr(DriverLease, name, lambda _: None)
+
+
+def test_an_adoption_ends_the_old_drivers_calls_and_refuses_new_ones():
     old, new, has_begun = LeaseTerms(1, "a", 120), LeaseTerms(2, "b", 120), threading.Event()
     actor = Waiter(old)
     with ThreadPoolExecutor(1) as thread:
@@ -35,6 +43,36 @@ def test_an_adoption_ends_the_old_drivers_calls_and_refuses_new_ones(tmp_path, m
         actor.deliver(1, "echo", 7)
     assert not actor.renew(old) and not actor.retire(old)
     assert actor.renew(new) and actor.deliver(2, "echo", 7) == 7
+
+
+def test_any_call_of_its_own_driver_renews_an_actors_lease():
+    actor = Waiter(LeaseTerms(2, "b", 120))
+    (silence := actor._lease.silence).driver_seconds = 119
+    with pytest.raises(OldEpoch):
+        actor.deliver(1, "echo", 7)
+    assert silence.is_driver_silent
+    actor.deliver(2, "echo", 7)
+    assert not silence.is_driver_silent
+
+
+def test_only_an_actor_that_gets_no_other_call_gets_renewals_and_those_do_not_pile_up(
+    tmp_path, monkeypatch
+):
+    now, answered = [0.0], []
+    for module in (launcher, run_actor):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(launcher, "finished", lambda calls: [a for a in calls if a in answered])
+    run = FakeRun(tmp_path, [])
+    driver = launcher.DetachedLauncher(run.spec, run.folder, "", is_embedded=False)
+    training, idle, frozen = actors = [FencedHandle(Mock(), 1) for _ in range(3)]
+    driver._leased.update(actors)
+    answered += [training, idle]
+    for _ in range(6):
+        training.heartbeat.remote()
+        now[0] += INTERVAL_SECONDS
+        driver._renew_idle_actors()
+    renewals = [actor.plain_handle.renew.remote.call_count for actor in (training, idle, frozen)]
+    assert renewals == [0, 3, 1]
 
 
 def test_reports_stay_until_they_are_acknowledged():
