@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.common.storage import as_path, storage_errors
+from orchestrator.common.storage import as_path, read_whole, storage_errors
 from orchestrator.config.saved import RUN_MARKER, SAVED_CONFIG
 from orchestrator.record.publish import INDEX, superseded
 
@@ -25,7 +25,7 @@ class RemoteRunDir:
             for name in RECORDS:
                 (self._local / name).unlink(missing_ok=True)
                 with suppress(FileNotFoundError):
-                    (self._local / name).write_bytes((self.uri / name).read_bytes())
+                    (self._local / name).write_bytes(read_whole(self.uri / name))
 
     def fetch(self, folder: str) -> None:
         with storage_errors(self.uri):
