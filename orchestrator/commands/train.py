@@ -6,24 +6,16 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
-from orchestrator.cluster.connect import address_of, connect
-from orchestrator.cluster.launcher import DetachedLauncher
-from orchestrator.cluster.nodes.discovery import NodeDiscovery
-from orchestrator.cluster.nodes.monitor import NodeMonitor
-from orchestrator.cluster.nodes.profiler import HardwareProfiler
-from orchestrator.cluster.worker_pool import WorkerPool
 from orchestrator.commands.export import write_results
+from orchestrator.commands.introduction import show_introduction
+from orchestrator.commands.on_cluster import train_on_cluster
 from orchestrator.commands.outcome import result_of, show_outcome
 from orchestrator.commands.setup import inputs, preflight, token_caches
 from orchestrator.commands.setup.drafts import publish_as_driver
-from orchestrator.commands.setup.fingerprint import fingerprint
 from orchestrator.commands.setup.saved_weights import check_step_for_training, chosen_checkpoints
-from orchestrator.common.format import format_parameters, pluralize
-from orchestrator.common.garbage import only_new_objects_collected
 from orchestrator.common.scratch import remove_abandoned
 from orchestrator.common.secrets import HIDDEN
 from orchestrator.common.signals import exiting_cleanly
-from orchestrator.common.storage import as_path
 from orchestrator.config import resume
 from orchestrator.config.schema import Config
 from orchestrator.config.values import with_overrides
@@ -32,18 +24,13 @@ from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.from_folder import state_to_resume, was_killed
 from orchestrator.controller.loop import TrainController
-from orchestrator.controller.ray_cluster import RayCluster
 from orchestrator.controller.stop import StoppedAtStart, StopSignal
-from orchestrator.controller.takeover import take_over
 from orchestrator.controller.telemetry import Telemetry
 from orchestrator.data.files import corpus
-from orchestrator.data.sequences import PackedDataset
 from orchestrator.data.version import version_of
 from orchestrator.planner.hardware import Node
-from orchestrator.planner.shape import Workload
-from orchestrator.protocol.spec import TrainSpec
 from orchestrator.record.claim import TakenOver
-from orchestrator.record.display import Display, short
+from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.location import check_copy_saves_elsewhere, check_new_checkpoint_dir
 from orchestrator.record.logs import EVENTS
@@ -104,7 +91,6 @@ def _run_in(
     from orchestrator.commands.setup.train_spec import build_spec
     from orchestrator.commands.setup.workload import workload
     from orchestrator.model.loading import find_model
-    from orchestrator.model.notes import model_notes
 
     display = Display()
     publish_as_driver(config, folder, display)
@@ -117,10 +103,7 @@ def _run_in(
     state, history_note = state_to_resume(spec, folder, display, clock.now())
     if embedded and not state.is_complete:  # No GPUs will be added, so fail now if nothing fits.
         replan.replan(work, embedded, config.strategy, config.elastic)
-    _show_introduction(spec, model, work, display)
-    for_chat = bool(folder.metadata.get("chat"))
-    for note in model_notes(spec.config, model, spec.initial_weights, for_chat=for_chat):
-        display.say(note, "Note")
+    show_introduction(spec, model, work, folder, display)
     if history_note:
         display.say(history_note, "Note")
     if warning := missing_metrics(folder, state.saved_step):
@@ -146,12 +129,12 @@ def _run_in(
     try:
         with stop.listening():
             if state.is_complete and may_have_actors:
-                _train(controller, work, embedded, log)
+                train_on_cluster(controller, work, embedded, log)
             elif state.is_complete:
                 spec.checkpoint_dir.discard_staging_dirs()
             while True:  # This repeats only if the export finds the last checkpoint damaged.
                 if not controller.state.is_complete:
-                    _train(controller, work, embedded, log)
+                    train_on_cluster(controller, work, embedded, log)
                 _check_still_saved(controller, folder)
                 is_done = controller.state.is_complete
                 exported_step = _export(controller, model, log) if is_done else None
@@ -183,47 +166,6 @@ def _run_in(
     return result
 
 
-def _train(
-    controller: TrainController, work: Workload, embedded: list[Node], log: EventLog
-) -> None:
-    """Connects to the cluster, and runs the controller on it."""
-    from orchestrator.commands.setup.train_spec import shared_paths
-
-    spec, config = controller.spec, controller.spec.config
-    log.folder.reclaim()  # Of two drivers that took a lease at the same moment, one ends here.
-    say = partial(log.display.say, topic="Cluster")
-    say(_describe_embedded(embedded) if embedded else f"attaching to {address_of(config.cluster)}")
-    with (
-        spec.checkpoint_dir.marker_file() as marker,
-        connect(config.cluster, say, log.folder.path),
-        DetachedLauncher(spec, log.folder, fingerprint(spec), is_embedded=bool(embedded)) as actors,
-        only_new_objects_collected(),
-    ):
-        log.epoch, timeout_s = actors.epoch, config.elastic.hang_timeout_s
-        pool = WorkerPool(spec, actors)
-        profiler = HardwareProfiler(pool, even_loopback=False)
-        found = take_over(actors, pool, profiler, timeout_s, say)
-        if not found.adoption:
-            if controller.checkpoints.publish_drafts() or found.has_retired:
-                controller.state, _ = state_to_resume(spec, log.folder, log.display, Clock().now())
-            spec.checkpoint_dir.discard_staging_dirs()  # A killed driver may have left some.
-        paths = [marker, *shared_paths(spec)]
-        discovery = NodeDiscovery(config, paths, profiler.profile, pool.synced_dirs)
-        with (
-            pool.files.copying_to(log.folder, pool.count),
-            NodeMonitor(discovery, pool.reserved_gpus, is_start=not found.adoption) as monitor,
-        ):
-            cluster = RayCluster(pool, monitor, profiler, timeout_s, found.request)
-            if found.group:
-                cluster.continue_with(found.group, found.failure)
-            try:
-                controller.run(cluster, work, found.adoption)
-            finally:
-                cluster.request_gpus(0)  # After a takeover this raises, and the drafts stay.
-                controller.checkpoints.discard_attempt()
-    log.uploads.finish()
-
-
 def _check_still_saved(controller: TrainController, folder: RunFolder) -> None:
     """Raises if the checkpoint that the run is about to export or report has disappeared."""
     step = controller.state.saved_step
@@ -251,32 +193,3 @@ def _export(controller: TrainController, model: "Model", log: EventLog) -> int |
         return None
     log.uploads.add(partial(log.folder.upload, "model", "adapter"))
     return step_of(checkpoint)
-
-
-def _describe_embedded(nodes: list[Node]) -> str:
-    sizes = " and ".join(map(str, dict.fromkeys(node.gpus for node in nodes)))
-    gpus = "GPU" if sizes == "1" else "GPUs"
-    if nodes[0].virtual:
-        gpus = f"virtual {gpus}, each a CPU process"
-    return f"embedded: {pluralize(len(nodes), 'node')} of {sizes} {gpus}"
-
-
-def _show_introduction(spec: TrainSpec, model: "Model", work: Workload, display: Display) -> None:
-    config, shape, lora = spec.config, work.model, spec.initial_weights.lora
-    if config.checkpoint.load:
-        weights = f"weights from {short(as_path(config.checkpoint.load))}"
-    elif config.model.factory:
-        weights = "weights from its factory"
-    else:
-        weights = "pretrained" if model.pretrained else "random weights"
-    size = format_parameters(shape.parameters - shape.adapters)
-    text = f"{config.model.title}: {size}, {weights}"
-    if lora:
-        from orchestrator.model.adapter_notes import describe_lora  # This imports torch.
-
-        text += f"\n{describe_lora(lora, shape, config.lora.load)}"
-    display.say(text, "Model")
-    epochs = spec.steps * work.global_batch / len(PackedDataset(spec.tokens))
-    steps = f"{pluralize(spec.steps, 'step')} of {pluralize(work.global_batch, 'sequence')}"
-    display.say(f"{steps}, which is {epochs:,.2f} epochs", "Length")
-    display.say(short(as_path(config.run.dir or "")), "Folder")

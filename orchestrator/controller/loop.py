@@ -1,6 +1,5 @@
 """This module turns what happens on the cluster into events, and carries out `decide`'s actions."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -26,6 +25,7 @@ from orchestrator.controller.scaling import ScalingPolicy
 from orchestrator.controller.spike_log import SpikeLog
 from orchestrator.controller.state import ActivePlan, ControllerState, GiveUp
 from orchestrator.controller.stop import StopSignal
+from orchestrator.controller.token_repair import RepairTokens, try_repair
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.protocol import guards, reports
@@ -42,12 +42,6 @@ if TYPE_CHECKING:
 
 SAVE_RETRY_SECONDS = 2
 STALE_SECONDS = 3  # A snapshot found this long ago is looked up again, as a store may have died.
-RepairTokens = Callable[[TrainSpec, Callable[[], None]], TrainSpec]
-"""This returns the spec with intact token caches. It often calls its second argument."""
-
-
-class _RepairInterrupted(Exception):
-    """The run was asked to stop while its token cache was being repaired."""
 
 
 class TrainController:
@@ -172,23 +166,14 @@ class TrainController:
         self.handle(found)
 
     def _repair_tokens(self) -> None:
-        def check_stop() -> None:
-            if self._stop.requested:
-                raise _RepairInterrupted
-
-        saved_step = self.state.saved_step
         self._event_log.notify("Checking the token cache, and building what is damaged again.")
-        try:
-            self.spec = self._repair(self.spec, check_stop)
-        except _RepairInterrupted:
-            return
-        except (UserError, RunFailed) as error:
-            outcome = f"The run can resume from step {saved_step} once this is put right: {error}"
-            message = f"{self.state.token_damage} The cache cannot be built again. {outcome}"
-            self.handle(GiveUp(message, is_user_error=isinstance(error, UserError)))
-            return
-        self._cluster.sync_tokens(self.spec)
-        self.handle(events.TokensRepaired())
+        outcome = try_repair(self._repair, self.spec, self.state, self._stop)
+        if isinstance(outcome, GiveUp):
+            self.handle(outcome)
+        elif outcome:
+            self.spec = outcome
+            self._cluster.sync_tokens(self.spec)
+            self.handle(events.TokensRepaired())
 
     def _poll_generation(self) -> None:
         if not self._cluster.group.is_running:
@@ -321,10 +306,7 @@ class TrainController:
         spec = replace(self.spec, eval_history=history)
         request = TrainRequest(spec, origin, attempt, fits, action.last_save)
         request = replace(request, failures_in_a_row=self.state.failures_in_a_row)
-        ids, kinds = frozenset(n.id for n in plan.nodes), frozenset(n.gpu for n in plan.nodes)
-        peak = plan.estimate.memory["peak"]
-        active = ActivePlan(plan.layout, ids, kinds, peak, fits, action.from_memory)
         # The generation is recorded first, so that no rank trains without the next driver knowing.
         self._handover.begin(Generation(plan, workers, attempt))
-        self.handle(events.GenerationStarted(active, history))
+        self.handle(events.GenerationStarted(ActivePlan.of(plan, action.from_memory), history))
         self._cluster.train(replace(request, assignment=plan.assignment))

@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from orchestrator.config.schema import ElasticConfig
 from orchestrator.controller.check_history import CheckHistory
 from orchestrator.planner.hardware import Node
+from orchestrator.planner.plan import Plan
 from orchestrator.protocol.worker import Failure
 from orchestrator.state.eval_history import EvalHistory
 from strategies import Layout
@@ -57,6 +58,12 @@ class ActivePlan:
     peak_memory: float  # This is the planner's estimate for one GPU, in bytes.
     snapshots_fit: bool
     from_memory: bool  # This is true if the generation restores from a snapshot.
+
+    @classmethod
+    def of(cls, plan: Plan, from_memory: bool) -> "ActivePlan":
+        ids, kinds = frozenset(n.id for n in plan.nodes), frozenset(n.gpu for n in plan.nodes)
+        peak = plan.estimate.memory["peak"]
+        return cls(plan.layout, ids, kinds, peak, plan.snapshots_fit, from_memory)
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,9 @@ def test_a_lora_run_refuses_another_checkpoint_in_the_place_of_its_base(runs):
 
 def test_a_checkpoint_that_vanishes_before_the_export_is_reported(runs, monkeypatch):
     (run := runs["full"]).restore()
-    real = train_command._train
-    monkeypatch.setattr(train_command, "_train", lambda *a: (real(*a), shutil.rmtree(run.folder)))
+    real = train_command.train_on_cluster
+    monkeypatch.setattr(
+        train_command, "train_on_cluster", lambda *a: (real(*a), shutil.rmtree(run.folder))
+    )
     with pytest.raises(RunFailed, match=r"Step 3 was saved in .* moved or removed since"):
         run.run(train)

@@ -83,7 +83,7 @@ def without_cluster():
         (workload, "kernels_of"): lambda c, parity, **options: (c.lora, id(parity), options),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "_train", _on_engine)
+        patch.setattr(train, "train_on_cluster", _on_engine)
         patch.setattr(
             loading, "find_model", lambda *a, **k: with_shared_checker(find_model(*a, **k))
         )
