@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from itertools import islice
 
+from orchestrator.protocol.guards import ChecksPassed
 from orchestrator.protocol.reports import Report
 
 
@@ -17,6 +18,7 @@ class ReportLog:
         self.acknowledged = 0
         """A driver has stored this many reports, and the log no longer has them."""
         self._reports: deque[Report] = deque()
+        self._last_check: list[Report] = []  # This has the last `ChecksPassed` that was dropped.
         self._changed = threading.Condition()
 
     def append(self, report: Report) -> None:
@@ -28,7 +30,8 @@ class ReportLog:
         """Drops the reports up to and including this one."""
         with self._changed:
             while self.acknowledged < number and self._reports:
-                self._reports.popleft()
+                if isinstance(report := self._reports.popleft(), ChecksPassed):
+                    self._last_check = [report]
                 self.acknowledged += 1
 
     def after(self, number: int, wait_seconds: float = 0) -> list[Report]:
@@ -39,6 +42,10 @@ class ReportLog:
             )
             return list(islice(self._reports, max(number - self.acknowledged, 0), None))
 
-    def unacknowledged(self) -> list[Report]:
-        """Returns all reports that are held. A driver may have stored the first ones already."""
-        return self.after(0)
+    def for_seal(self) -> list[Report]:
+        """Returns all reports that the run's folder may lack.
+
+        These begin with the last audit that was acknowledged, as only a checkpoint records one.
+        """
+        with self._changed:
+            return [*self._last_check, *self._reports]

@@ -78,7 +78,7 @@ class Worker(RunActor):
         with suppress(OSError):  # A worker can run without having its logs copied.
             for file in ray_internals.worker_log_files():
                 self._outbox.add(file, stem + file.suffix)
-        holder = OrphanedWorker(lambda: self._runtime, lambda: self._reports.unacknowledged())
+        holder = OrphanedWorker(lambda: self._runtime, lambda: self._reports.for_seal())
         super().__init__(terms, holder)
 
     def __repr__(self) -> str:

@@ -39,7 +39,8 @@ def publish_drafts(
     found = retry(partial(drafts.list_drafts, checkpoint_dir))
     publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer))
     current = {path: seal for path, seal in found.items() if not _is_stale(seal, folder)}
-    good_until = {seal.epoch: seal.checked_step for seal in current.values() if seal.is_spoiled}
+    spoiled = (seal for seal in current.values() if seal.is_spoiled)
+    good_until = {seal.epoch: publisher.checked_step(seal) for seal in spoiled}
     for staging_dir, seal in found.items():
         if staging_dir in current and seal.is_spoiled:
             publisher.roll_back(seal)
@@ -80,6 +81,8 @@ class _Publisher:
     ) -> None:
         self._folder, self._dir = folder, saved_in
         self._display, self._tokenizer = display, tokenizer
+        config = folder.saved_config
+        self._has_audits = not config or config.guard.audit_every_steps != 0
 
     def publish(self, staging_dir: Path, seal: Seal) -> TrainState | None:
         """Commits a draft, unless it is incomplete or the checkpoints are better. It is safe to
@@ -97,9 +100,7 @@ class _Publisher:
         if state.eval_history.kept_step not in kept:  # The run must return to its best step.
             return None
         self._complete_logs(seal.lines)  # metrics.jsonl must have every step that a checkpoint has.
-        config = self._folder.saved_config
-        has_audits = not config or config.guard.audit_every_steps != 0
-        state = replace(state, good_step=self._good_step(seal) if has_audits else None)
+        state = replace(state, good_step=self._good_step(seal) if self._has_audits else None)
         path = replace(self._dir, base_seed=base_seed).commit(staging_dir, state)
         detail = "The workers saved it without a driver" + (seal.reason and f", as {seal.reason}")
         self._folder.event(state.step, "checkpoint", path=str(path), detail=f"{detail}.")
@@ -119,8 +120,12 @@ class _Publisher:
         rollback.finish_rollback(self._dir, self._folder, self._display)
         self._folder.upload()
 
+    def checked_step(self, seal: Seal) -> int:
+        """Without audits, every step before the one with wrong numbers counts as good."""
+        return seal.checked_step if self._has_audits else seal.step - 1
+
     def _good_step(self, seal: Seal) -> int:
-        return max(rollback.good_step_to_resume(self._dir, self._folder), seal.checked_step)
+        return max(rollback.good_step_to_resume(self._dir, self._folder), self.checked_step(seal))
 
     def _complete_logs(self, lines: UnloggedLines) -> None:
         """Appends the lines that the logs lack. The last driver may have written the first ones."""

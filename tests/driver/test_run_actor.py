@@ -12,6 +12,7 @@ from orchestrator.cluster.heartbeats import INTERVAL_SECONDS
 from orchestrator.cluster.lease import DriverLease, LeaseTerms
 from orchestrator.cluster.report_log import ReportLog
 from orchestrator.cluster.run_actor import FencedHandle, OldEpoch, RunActor
+from orchestrator.protocol.guards import ChecksPassed
 from orchestrator.protocol.reports import StateRestored
 from tests.support.fake_cluster import FakeRun
 
@@ -75,11 +76,19 @@ def test_only_an_actor_that_gets_no_other_call_gets_renewals_and_those_do_not_pi
     assert renewals == [0, 3, 1]
 
 
+def test_a_seal_gets_the_last_passed_audit_even_if_a_driver_has_acknowledged_it():
+    log, reports = ReportLog(), [ChecksPassed(1), ChecksPassed(2), *map(StateRestored, (2, 3))]
+    for report in reports:
+        log.append(report)
+    log.acknowledge(3)
+    assert log.for_seal() == [ChecksPassed(2), StateRestored(3)]
+
+
 def test_reports_stay_until_they_are_acknowledged():
     log, reports = ReportLog(), [StateRestored(step) for step in range(4)]
     for report in reports:
         log.append(report)
-    assert log.after(1) == reports[1:] and log.unacknowledged() == reports
+    assert log.after(1) == reports[1:] and log.for_seal() == reports
     log.acknowledge(2)
     log.acknowledge(1)
-    assert (log.unacknowledged(), log.after(3), log.after(4)) == (reports[2:], reports[3:], [])
+    assert (log.for_seal(), log.after(3), log.after(4)) == (reports[2:], reports[3:], [])

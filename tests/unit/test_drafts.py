@@ -1,6 +1,7 @@
 """On the fake cluster, workers save and end while their driver is away, and it then wakes up."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 
@@ -71,6 +72,16 @@ def test_the_draft_of_workers_that_were_cut_off_is_removed_once_the_run_has_pass
     assert run.events("restore", "source") == ["memory"]
     assert 3 not in run.events("checkpoint", "step")
     assert not list(run.spec.checkpoint_dir.folder.glob(".draft-*"))
+
+
+def test_a_seal_of_version_1_is_still_read(tmp_path):
+    """A seal that cannot be read loses its draft, so a change of these fields needs a version."""
+    lines = {"metrics": [{"step": 7, "loss": 0.5}], "events": [], "samples": []}
+    fields = {"epoch": 3, "step": 7, "reason": "a test", "lines": lines, "checked_step": 5}
+    fields |= {"is_spoiled": False, "started_at": 1.5, "sizes": {"__0_0.distcp": 9}}
+    stored = {"version": 1} | fields
+    (tmp_path / "seal.json").write_text(json.dumps(stored | {"crc32": checksum(stored)}))
+    assert asdict(drafts.read_seal(tmp_path)) == fields
 
 
 def test_a_seal_of_a_later_release_is_refused(run):

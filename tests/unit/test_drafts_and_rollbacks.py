@@ -91,6 +91,17 @@ def test_a_finding_that_a_driver_has_dealt_with_does_not_block_later_drafts(run)
     assert run.saved_steps == [4, 11] and len(run.events("rollback", "step")) == 1
 
 
+def test_without_audits_a_finding_costs_no_step_that_the_workers_have_saved(tmp_path):
+    run = GuardedRun(tmp_path, virtual(2), {"checkpoint.every_steps": 2}, audit_every=0)
+    run.cluster.before_step(5, die)
+    with pytest.raises(SystemExit):
+        run.run()
+    seal(run, 7, range(5, 8)), seal_as_spoiled(run, 8)
+    publish(run)
+    assert run.saved_steps == [4, 7] and run.events("corruption", "good_step") == [7]
+    assert Timeline.of(run.folder).curve["step"].tolist() == list(range(1, 8))
+
+
 def test_a_paused_driver_saves_again_what_its_workers_have_found_spoiled(run):
     def fail_an_audit_alone():
         seal_as_spoiled(run, 10)
