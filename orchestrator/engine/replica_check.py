@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.engine.guards.devices import device_kind
 from orchestrator.engine.trainer import Trainer
 from orchestrator.optim.params import frozen_shards
 from orchestrator.state.shards import TensorShard
@@ -67,11 +68,9 @@ def _checksums(trainer: Trainer) -> dict[int, int]:
     for copies, shard in _shards(trainer):
         if copies.exact:
             sums[copies][shard.metadata] = _sum_of_bits(shard.data)
-    processors = []  # Another kind of processor may round the optimizer's update differently.
-    if grid.device.type == "cuda":
-        processors.append(torch.cuda.get_device_name(grid.device))
-    if grid.device.type == "cpu" or grid.layout.offload != "none":
-        processors.append(torch.backends.cpu.get_cpu_capability())
+    processors = [device_kind(grid.device)]  # Another kind may round the update differently.
+    if grid.layout.offload != "none":
+        processors.append(device_kind(torch.device("cpu")))
     checksums = {}
     for copies, by_shard in sums.items():
         shards, place = sorted(by_shard), [grid[axis].index for axis in sorted(copies.inexact)]

@@ -1,13 +1,15 @@
 """This module decides which steps are computed again, and what follows from the result."""
 
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.engine.guards.buffers import BufferBackup
+from orchestrator.engine.guards.backup import StepBackup
 from orchestrator.engine.guards.compare import TOLERANCES, Comparison, home_ranks
+from orchestrator.engine.guards.devices import device_kind
 from orchestrator.engine.guards.replay import Computation, Replay
 from orchestrator.engine.guards.trace import Trace, Tracer
 from orchestrator.protocol.guards import (
@@ -49,7 +51,7 @@ class StepGuard:
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer, self._config = trainer, trainer.spec.config.guard
-        self._tracer, self._buffers = Tracer(trainer.stages), BufferBackup(trainer.stages)
+        self._tracer, self._backup = Tracer(trainer.stages), StepBackup(trainer.stages)
         self._has_gradients, self._detailed_until = False, 0
         self.is_repeatable = True  # If false, the user's code gives a new result each time.
         self.reports: list[GuardReport] = []  # These describe the latest step.
@@ -65,7 +67,7 @@ class StepGuard:
         """
         step = self._trainer.state.step + 1
         self.reports, self.has_passed_audit, self._has_gradients = [], False, False
-        self._buffers.save()
+        self._backup.save()
         if self.is_repeatable and self._trainer.spec.audits_after(self._trainer.state):
             return self._audit(step, self._new_replay(compute, targets))
         may_replay = self.is_repeatable and self._config.replay
@@ -124,6 +126,7 @@ class StepGuard:
             "train.loss": config.train.loss,
             "model.factory": config.model.factory,
             "model.trust_remote_code": config.model.trust_remote_code,
+            "train.callbacks": config.train.callbacks,
         }
         custom = " or ".join(key for key, value in keys.items() if value)
         if custom and replay.differs_everywhere():
@@ -141,20 +144,25 @@ class StepGuard:
         (holds_experts,) = trainer.all_gather_scalars(any(map(find_experts, trainer.stages)))
         comparison = Comparison(trainer.grid.layout, tolerance, targets, any(holds_experts))
         again = partial(self._compute_again, compute)
-        return Replay(trainer.grid, comparison, again, self._shift(), is_compiled=kernels.compile)
+        return Replay(trainer.grid, comparison, again, self._shift, is_compiled=kernels.compile)
 
     def _shift(self) -> int:
-        """Returns by how many replicas the rows move. They stay if the replicas' buffers differ."""
-        layout = self._trainer.grid.layout
+        """Returns by how many replicas the rows move, or 0 if that would change their results."""
+        trainer, layout = self._trainer, self._trainer.grid.layout
         shift = layout.ep if layout.dp > layout.ep else 1 % layout.dp
-        (checksums,) = self._trainer.all_gather_scalars(self._buffers.checksum())
-        moved = [checksums[home] for home in home_ranks(layout, shift)]
-        return shift if moved == checksums else 0
+        # With dropout, each micro-batch has a seed, but CUDA's masks also depend on the GPU's size.
+        is_seeded = trainer.spec.kernels.has_dropout
+        kind = zlib.crc32(device_kind(trainer.grid.device).encode()) if is_seeded else 0
+        is_random = not is_seeded and self._backup.has_drawn()
+        *traits, are_random = trainer.all_gather_scalars(self._backup.checksum(), kind, is_random)
+        homes = home_ranks(layout, shift)
+        are_alike = all([values[home] for home in homes] == values for values in traits)
+        return shift if are_alike and not any(are_random) else 0
 
     def _compute_again(self, compute: Compute, shift: int) -> Computation:
         if self._has_gradients:
             self._trainer.optimizer.zero_grad()
-            self._buffers.restore()
+            self._backup.restore()
         self._has_gradients = True
         return compute(shift, Trace(is_detailed=True))
 

@@ -38,11 +38,12 @@ class Replay:
         grid: ParallelDims,
         comparison: Comparison,
         compute: Callable[[int], Computation],
-        shift: int,
+        choose_shift: Callable[[], int],
         *,
         is_compiled: bool,
     ) -> None:
-        self._grid, self._comparison, self._compute, self.shift = grid, comparison, compute, shift
+        self._grid, self._comparison, self._compute = grid, comparison, compute
+        self._choose_shift, self.shift = choose_shift, choose_shift()
         self._finder = SuspectFinder(comparison, self._fetch_traces, is_compiled)
         self.computations: list[Computation] = []
         self.outcomes: list[Outcome] = []
@@ -65,6 +66,10 @@ class Replay:
         while len(self.outcomes) < MAX_COMPUTATIONS:
             if self.shift or not self.outcomes:
                 self.add(self._compute(self.shift))
+            if self.shift and not self._choose_shift():  # Only a computation shows some reasons.
+                self.shift = 0
+                del self.outcomes[-1], self.computations[-1]
+                continue
             self.add(self._compute(0))
             if self._comparison.agree(*self.outcomes[-2:]):
                 return True

@@ -143,13 +143,14 @@ class Tracer:
     def _after_layer(self, label: Label, _layer: nn.Module, _arguments: Any, output: Any) -> None:
         self._trace.add(label, _activation_out(output))
 
-    def _add_gradient(self, label: Label, tensor: Tensor) -> None:
-        if tensor.requires_grad:
+    def _add_gradient(self, label: Label, tensor: Tensor | None) -> None:
+        if tensor is not None and tensor.requires_grad:
             tensor.register_hook(partial(self._trace.add, label))
 
     def _on_message(self, axis: str, tensor: Tensor, is_received: bool) -> None:
         self._trace.add(Label(axis, "message", self._is_forward, is_received, axis == "ep"), tensor)
 
 
-def _activation_out(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
+def _activation_out(output: Any) -> Tensor | None:
+    """Returns the first tensor in a layer's output. A custom layer may return any object."""
+    return next((x for x in torch_internals.tree_leaves(output) if isinstance(x, Tensor)), None)
