@@ -106,7 +106,7 @@ def _undisturbed(grid: ParallelDims, spec: TrainSpec) -> tuple[list[Any], int, i
 
     def measure(comparison: Comparison, a: Outcome, b: Outcome) -> bool:
         forward, backward = comparison.tolerance.forward, comparison.backward_tolerance(a, b)
-        found = comparison.deviations(a, b, 0).items()
+        found = comparison.deviations(a, b).items()
         shares.append(max(gap / (forward if x.is_forward else backward) for x, gap in found))
         return agree(comparison, a, b)
 

@@ -1,11 +1,15 @@
 """These tests plant wrong numbers on one rank, and check the curve and the rank that is named."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 
+from orchestrator.engine.guards import compare, exchange
+from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.protocol.guards import ChecksPassed, Miscomputed, Spike, StateSpoiled
 from tests.support.guarded import ROUNDS_BACKWARD, ROUNDS_EVERYWHERE, findings, restarted
+from tests.support.ranks import on_ranks
 from tests.support.reference import assert_matches, assert_same_curve, single_process
 from tests.support.runs import Run, layout, random_rows, save_model
 from tests.support.wrong_numbers import CALLBACK, hits, plant
@@ -162,3 +166,20 @@ def test_rounding_in_bf16_passes_the_audits_and_hides_no_culprit(prepare, roundi
     run.train(how)
     passed = [ChecksPassed(step) for step in (2, 4, 6, 7)]
     assert findings(run) == [*passed[:2], Miscomputed(5, (1,)), *passed[2:]]
+
+
+def _norms_compared_in_an_audit(grid, spec):
+    (trainer := Trainer(spec, grid)).restore(None)
+    counting = patch.object(compare, "distance", wraps=compare.distance)
+    with counting as distance, patch.object(exchange, "GATHERED_BYTES", 1000):  # Many pieces.
+        trainer.step(ControlFlags())
+    assert trainer.guard.has_passed_audit
+    return distance.call_count
+
+
+def test_a_ranks_work_in_an_audit_does_not_grow_with_the_replicas(prepare):
+    counts = set()
+    for how in (two_layers(), two_layers(dp=3)):
+        run, _ = prepare(how, {"guard.audit_every_steps": 1})
+        counts |= {*on_ranks(how, _norms_compared_in_an_audit, run.spec, shared=True)}
+    assert len(counts) == 1 and min(counts) > 0

@@ -1,18 +1,20 @@
 """This module decides whether two computations of a step differ by more than rounding.
 
-A replay with a shift gives each replica the rows of another. Results are therefore listed by their
-home rank: the rank that does the same work when there is no shift.
+A replay with a shift gives each replica the rows of another. A result is therefore compared by its
+home rank: the rank that does the same work when there is no shift. The ranks gather only their
+findings, so a rank's part of a comparison does not grow with the cluster.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from strategies import Layout
 
 Kind = Literal["activation", "gradient", "weight", "loss", "message"]
+Gather = Callable[[float], list[list[float]]]  # This is `Trainer.all_gather_scalars`.
 NEGLIGIBLE_SHARE = 0.03
 """A norm counts as at least this share of the largest of its kind. Some gradients are zero in exact
 arithmetic, such as that of the keys' bias, so their computed value is pure rounding error."""
@@ -98,10 +100,10 @@ def floor_of(a: Iterable[float], b: Iterable[float]) -> float:
 
 @dataclass(frozen=True)
 class Outcome:
-    """This is what all ranks know about one computation of a step."""
+    """This is what a rank knows about one computation of a step."""
 
     shift: int  # Replica r computed the rows of replica r + shift.
-    summaries: Sequence[Summary]  # These are listed by home rank.
+    summary: Summary  # This describes the work whose home is this rank.
     norm_shares: Sequence[float]  # Each rank has the norm of its shards of the reduced gradient.
     is_detailed: bool
     has_overflowed: bool  # If true, fp16's loss scale was too high, so the gradients say nothing.
@@ -109,12 +111,13 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Comparison:
-    """This class compares the outcomes of one step."""
+    """This class compares the outcomes of one step. All ranks must make the same calls."""
 
     layout: Layout
     tolerance: Tolerance
     targets: int  # This counts the target tokens of the global batch.
     has_experts: bool
+    gather: Gather
 
     def agree(self, a: Outcome, b: Outcome) -> bool:
         return not self.differing_work(a, b) and not self.differing_shares(a, b)
@@ -122,12 +125,13 @@ class Comparison:
     def differing_work(self, a: Outcome, b: Outcome) -> dict[int, float]:
         """Maps each home rank whose own numbers differ to their largest deviation."""
         forward, backward = self.tolerance.forward, self.backward_tolerance(a, b)
-        found: dict[int, float] = {}
-        for home in range(self.layout.gpus):
-            for label, difference in self.deviations(a, b, home).items():
-                if difference > (forward if label.is_forward else backward):
-                    found[home] = max(difference, found.get(home, 0.0))
-        return found
+        beyond = [
+            difference
+            for label, difference in self.deviations(a, b).items()
+            if difference > (forward if label.is_forward else backward)
+        ]
+        (largest,) = self.gather(max(beyond, default=0.0))
+        return {home: difference for home, difference in enumerate(largest) if difference}
 
     def differing_shares(self, a: Outcome, b: Outcome) -> list[int]:
         """Returns the ranks whose shards of the reduced gradient differ."""
@@ -135,8 +139,8 @@ class Comparison:
         pairs = enumerate(zip(a.norm_shares, b.norm_shares, strict=True))
         return [rank for rank, pair in pairs if deviation(*pair, floor) > tolerance]
 
-    def deviations(self, a: Outcome, b: Outcome, home: int) -> dict[Label, float]:
-        first, second, floors = a.summaries[home], b.summaries[home], self.floors(a, b, home)
+    def deviations(self, a: Outcome, b: Outcome) -> dict[Label, float]:
+        first, second, floors = a.summary, b.summary, self.floors(a, b)
         return {
             label: self.difference(first[label], second[label], floors.get(label.kind, 0.0))
             for label in first.keys() & second.keys()
@@ -149,9 +153,9 @@ class Comparison:
         factor = ROUTED_DISTANCE_FACTOR if is_routed else DISTANCE_FACTOR
         return max(deviation(a.norm, b.norm, floor), distance(a, b, floor) / factor)
 
-    def floors(self, a: Outcome, b: Outcome, home: int) -> dict[Kind, float]:
+    def floors(self, a: Outcome, b: Outcome) -> dict[Kind, float]:
         gradients: tuple[Kind, ...] = "weight", "gradient"
-        summaries = a.summaries[home], b.summaries[home]
+        summaries = a.summary, b.summary
         floors = {
             kind: floor_of(
                 *([x.norm for x in each.values() if x.label.kind == kind] for each in summaries)
@@ -168,12 +172,12 @@ class Comparison:
         return (a.shift - b.shift) % self.layout.ep == 0
 
     def has_exact_forward(self, a: Outcome, b: Outcome) -> bool:
-        return not any(
-            self.difference(entry, second[label], 0.0)
-            for first, second in zip(a.summaries, b.summaries, strict=True)
-            for label, entry in first.items()
-            if label.is_forward and label in second
+        is_inexact = any(
+            self.difference(entry, b.summary[label], 0.0)
+            for label, entry in a.summary.items()
+            if label.is_forward and label in b.summary
         )
+        return not any(self.gather(is_inexact)[0])
 
     def backward_tolerance(self, a: Outcome, b: Outcome) -> float:
         if a.has_overflowed or b.has_overflowed:

@@ -141,8 +141,9 @@ class StepGuard:
     def _new_replay(self, compute: Compute, targets: int) -> Replay:
         trainer, kernels = self._trainer, self._trainer.fallback.kernels
         tolerance = TOLERANCES[trainer.spec.config.train.precision]
-        (holds_experts,) = trainer.all_gather_scalars(any(map(find_experts, trainer.stages)))
-        comparison = Comparison(trainer.grid.layout, tolerance, targets, any(holds_experts))
+        gather = trainer.all_gather_scalars
+        (holds_experts,) = gather(any(map(find_experts, trainer.stages)))
+        comparison = Comparison(trainer.grid.layout, tolerance, targets, any(holds_experts), gather)
         again = partial(self._compute_again, compute)
         return Replay(trainer.grid, comparison, again, self._shift, is_compiled=kernels.compile)
 

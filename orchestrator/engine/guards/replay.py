@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
-
-import torch.distributed as dist
+from typing import NamedTuple
 
 from orchestrator.engine.guards.compare import Comparison, Entry, Outcome, home_ranks, summarise
+from orchestrator.engine.guards.exchange import send_home
 from orchestrator.engine.guards.suspects import SuspectFinder
 from orchestrator.engine.guards.trace import Trace
 from strategies.grid import ParallelDims
@@ -44,7 +43,7 @@ class Replay:
     ) -> None:
         self._grid, self._comparison, self._compute = grid, comparison, compute
         self._choose_shift, self.shift = choose_shift, choose_shift()
-        self._finder = SuspectFinder(comparison, self._fetch_traces, is_compiled)
+        self._finder = SuspectFinder(grid.rank, comparison, self._fetch_trace, is_compiled)
         self.computations: list[Computation] = []
         self.outcomes: list[Outcome] = []
         self._entries: dict[int, list[Entry]] = {}  # This rank's traces, by the id of the outcome.
@@ -53,9 +52,9 @@ class Replay:
         assert computation.trace
         shift, entries = computation.shift, computation.trace.read()
         shares = [math.sqrt(square) for square in computation.measures["squared_norm"]]
-        summaries = self._gather_by_home(summarise(entries), shift)
+        summary = send_home(summarise(entries), shift, self._grid, self._comparison.gather)
         is_detailed = computation.trace.is_detailed
-        outcome = Outcome(shift, summaries, shares, is_detailed, computation.has_overflowed)
+        outcome = Outcome(shift, summary, shares, is_detailed, computation.has_overflowed)
         self.computations.append(computation)
         self.outcomes.append(outcome)
         self._entries[id(outcome)] = entries
@@ -99,12 +98,7 @@ class Replay:
         all_teams = self._finder.teams(range(self._grid.layout.gpus))
         return self._finder.teams(differing) == all_teams and math.inf not in differing.values()
 
-    def _fetch_traces(self, outcome: Outcome, homes: Collection[int]) -> list[list[Entry]]:
+    def _fetch_trace(self, outcome: Outcome, homes: Collection[int]) -> list[Entry]:
         is_wanted = home_ranks(self._grid.layout, outcome.shift)[self._grid.rank] in homes
-        return self._gather_by_home(self._entries[id(outcome)] if is_wanted else [], outcome.shift)
-
-    def _gather_by_home(self, local: Any, shift: int) -> list[Any]:
-        by_rank: list[Any] = [None] * self._grid.layout.gpus
-        dist.all_gather_object(by_rank, local, group=self._grid["world"].process_group)
-        by_home = dict(zip(home_ranks(self._grid.layout, shift), by_rank, strict=True))
-        return [by_home[home] for home in sorted(by_home)]
+        entries = self._entries[id(outcome)] if is_wanted else []
+        return send_home(entries, outcome.shift, self._grid, self._comparison.gather)

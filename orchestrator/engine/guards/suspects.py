@@ -21,14 +21,19 @@ MAX_GROWTH = 10  # A received error explains an error of the rank's own up to th
 SMALLEST_CAUSE = 0.05  # An error below this share of the largest one is not taken for its cause.
 IMPLAUSIBLE_FACTOR = 100  # Of two results, one with a norm this much above all others is wrong.
 
-FetchTraces = Callable[[Outcome, Collection[int]], Sequence[Sequence[Entry]]]
-"""It returns an outcome's traces by home rank. Only those of the given home ranks are filled."""
+FetchTrace = Callable[[Outcome, Collection[int]], Sequence[Entry]]
+"""It returns an outcome's trace of this rank's work, or nothing unless it is a given home rank."""
+CLEAR, DOUBTFUL, CERTAIN = range(3)
+"""A rank caused no error, or one that rounding could also explain, or one that it could not."""
 
 
 @dataclass(frozen=True)
 class SuspectFinder:
+    """All ranks must make the same calls. Each judges the work whose home it is."""
+
+    rank: int
     comparison: Comparison
-    fetch_traces: FetchTraces
+    fetch_trace: FetchTrace
     is_compiled: bool  # The collectives inside a compiled layer are missing from a trace.
 
     def of_wrong_outcome(self, wrong: Outcome, right: Outcome, *, exact_forward: bool) -> set[int]:
@@ -45,8 +50,9 @@ class SuspectFinder:
         That GPU spoils other rows in each outcome, so the rows of each replica are judged apart.
         """
         homes, suspects = self._origins(a, b, exact_forward=False), set()
-        for team in self.teams(homes):
-            for outcome in self._possibly_wrong(a, b, third, team):
+        teams = self.teams(homes)
+        for team, outcomes in zip(teams, self._possibly_wrong(a, b, third, teams), strict=True):
+            for outcome in outcomes:
                 suspects |= self._ranks(outcome, homes & team)
         return suspects or self._contributors(a, b)
 
@@ -58,15 +64,24 @@ class SuspectFinder:
         return [{home for home, n in enumerate(numbers) if n == number} for number in chosen]
 
     def _possibly_wrong(
-        self, a: Outcome, b: Outcome, third: Outcome | None, team: set[int]
-    ) -> list[Outcome]:
-        for wrong, right in ((a, b), (b, a)):
-            if third and not team & self.comparison.differing_work(right, third).keys():
-                return [wrong]
-        for wrong, right in ((a, b), (b, a)):
-            if 0 < IMPLAUSIBLE_FACTOR * _largest_norm(right, team) < _largest_norm(wrong, team):
-                return [wrong]
-        return [a, b]
+        self, a: Outcome, b: Outcome, third: Outcome | None, teams: list[set[int]]
+    ) -> list[list[Outcome]]:
+        """Returns, for each team, which of the two outcomes may be wrong."""
+        outcomes, comparison = (a, b), self.comparison
+        unlike_third = [comparison.differing_work(x, third) for x in outcomes] if third else []
+        norms = [comparison.gather(_largest_norm(outcome))[0] for outcome in outcomes]
+
+        def of_team(team: set[int]) -> list[Outcome]:
+            for wrong, right in ((0, 1), (1, 0)):
+                if unlike_third and team.isdisjoint(unlike_third[right]):
+                    return [outcomes[wrong]]
+            largest = [max(by_home[home] for home in team) for by_home in norms]
+            for wrong, right in ((0, 1), (1, 0)):
+                if 0 < IMPLAUSIBLE_FACTOR * largest[right] < largest[wrong]:
+                    return [outcomes[wrong]]
+            return [a, b]
+
+        return [of_team(team) for team in teams]
 
     def _origins(self, a: Outcome, b: Outcome, *, exact_forward: bool) -> set[int]:
         """Returns the home ranks at which the two outcomes may have begun to differ."""
@@ -74,27 +89,24 @@ class SuspectFinder:
             return set()
         teams, origins = self.teams(differing), set()
         wanted = set().union(*teams)
-        first, second = self.fetch_traces(a, wanted), self.fetch_traces(b, wanted)
+        errors = self._errors(a, b, self.fetch_trace(a, wanted), self.fetch_trace(b, wanted))
+        own_team = next((team for team in teams if self.rank in team), ())
+        largest = max((differing.get(home, 0.0) for home in own_team), default=0.0)
+        verdict = self._verdict(errors, SMALLEST_CAUSE * min(largest, 1), exact_forward)
+        (verdicts,) = self.comparison.gather(verdict)
         for team in teams:
-            smallest = SMALLEST_CAUSE * min(max(differing.get(home, 0.0) for home in team), 1)
-            verdicts = {
-                home: self._verdict(
-                    self._errors(a, b, home, first[home], second[home]), smallest, exact_forward
-                )
-                for home in team
-            }
-            found = {home for home, verdict in verdicts.items() if verdict is not None}
-            origins |= found if any(verdicts.values()) else team
+            found = {home for home in team if verdicts[home] != CLEAR}
+            origins |= found if any(verdicts[home] == CERTAIN for home in team) else team
         is_complete = a.is_detailed and b.is_detailed and not self.is_compiled
         if is_complete and self.comparison.pairs_experts(a, b):
             return origins
         return self._with_untraced_peers(origins)
 
     def _errors(
-        self, a: Outcome, b: Outcome, home: int, first: Sequence[Entry], second: Sequence[Entry]
+        self, a: Outcome, b: Outcome, first: Sequence[Entry], second: Sequence[Entry]
     ) -> Iterator[tuple[Label, float, float]]:
         """Yields, in order, each tensor's label, its difference, and that of its sum."""
-        floors, others = self.comparison.floors(a, b, home), dict(_numbered(second))
+        floors, others = self.comparison.floors(a, b), dict(_numbered(second))
         for key, entry in _numbered(first):
             label, norm, total, _ = entry
             if (other := others.get(key)) and self.comparison.is_comparable(label, a, b):
@@ -105,12 +117,9 @@ class SuspectFinder:
 
     def _verdict(
         self, errors: Iterator[tuple[Label, float, float]], smallest: float, exact_forward: bool
-    ) -> bool | None:
-        """Returns None for a rank that caused no error, and otherwise whether that is beyond doubt.
-
-        There is doubt if rounding could also explain the rank's own error.
-        """
-        tolerance, received, verdict = self.comparison.tolerance, 0.0, None
+    ) -> int:
+        """Returns `CLEAR`, `DOUBTFUL` or `CERTAIN`."""
+        tolerance, received, verdict = self.comparison.tolerance, 0.0, CLEAR
         for label, difference, in_sum in errors:
             error = max(difference, in_sum)
             limit = tolerance.forward if label.is_forward else tolerance.backward
@@ -120,9 +129,9 @@ class SuspectFinder:
             if label.is_received:
                 received = max(received, error)
             elif error > MAX_GROWTH * received and is_certain:
-                return True
+                return CERTAIN
             elif error > max(MAX_GROWTH * received, smallest):
-                verdict = False
+                verdict = DOUBTFUL
         return verdict
 
     def _with_untraced_peers(self, homes: set[int]) -> set[int]:
@@ -153,6 +162,6 @@ def _numbered(entries: Sequence[Entry]) -> Iterator[tuple[tuple[Label, int], Ent
         yield (entry.label, seen[entry.label]), entry
 
 
-def _largest_norm(outcome: Outcome, homes: Collection[int]) -> float:
-    norms = (entry.norm for home in homes for entry in outcome.summaries[home].values())
+def _largest_norm(outcome: Outcome) -> float:
+    norms = (entry.norm for entry in outcome.summary.values())
     return max((math.inf if math.isnan(norm) else norm for norm in norms), default=0.0)
