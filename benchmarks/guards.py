@@ -105,9 +105,7 @@ def _undisturbed(grid: ParallelDims, spec: TrainSpec) -> tuple[list[Any], int, i
     trainer, agree, shares = started(grid, spec), Comparison.agree, []
 
     def measure(comparison: Comparison, a: Outcome, b: Outcome) -> bool:
-        forward, backward = comparison.tolerance.forward, comparison.backward_tolerance(a, b)
-        found = comparison.deviations(a, b).items()
-        shares.append(max(gap / (forward if x.is_forward else backward) for x, gap in found))
+        shares.append(max(gap / limit for gap, limit in comparison.deviations(a, b)))
         return agree(comparison, a, b)
 
     metrics, alarms = [], 0

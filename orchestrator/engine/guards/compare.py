@@ -21,16 +21,20 @@ arithmetic, such as that of the keys' bias, so their computed value is pure roun
 DISTANCE_FACTOR, ROUTED_DISTANCE_FACTOR = 10, 25
 """Rounding moves a tensor much more than it changes its norm, so the distance may be this many
 times the tolerance. The second factor is for activations whose tokens may go to other experts."""
+WEIGHT_FACTOR = 5
+"""The norm of a weight's gradient may differ by this many times the tolerance. In a pretrained
+model a few elements make up most of it, so their rounding errors do not average out."""
 MIN_LOSS_TOKENS = 64  # A summed loss counts as at least this many nats, or one for each target.
 
 
 class Tolerance(NamedTuple):
     """These are the largest relative differences of a norm that rounding explains."""
 
-    forward: float
+    forward: float  # This holds for the loss, and for a layer whose input was exactly the same.
     backward: float  # This holds if the forward passes gave exactly the same numbers.
     after_inexact_forward: float
-    """A rounded logit or a token that goes to another expert changes gradients much more."""
+    """Later layers and gradients amplify a rounded activation. A pretrained model has some huge
+    activations that a late layer cancels, and a token may go to another expert."""
 
 
 TOLERANCES = {
@@ -124,34 +128,41 @@ class Comparison:
 
     def differing_work(self, a: Outcome, b: Outcome) -> dict[int, float]:
         """Maps each home rank whose own numbers differ to their largest deviation."""
-        forward, backward = self.tolerance.forward, self.backward_tolerance(a, b)
-        beyond = [
-            difference
-            for label, difference in self.deviations(a, b).items()
-            if difference > (forward if label.is_forward else backward)
-        ]
+        beyond = [found for found, limit in self.deviations(a, b) if found > limit]
         (largest,) = self.gather(max(beyond, default=0.0))
         return {home: difference for home, difference in enumerate(largest) if difference}
 
     def differing_shares(self, a: Outcome, b: Outcome) -> list[int]:
         """Returns the ranks whose shards of the reduced gradient differ."""
-        tolerance, floor = self.backward_tolerance(a, b), floor_of(a.norm_shares, b.norm_shares)
+        tolerance = WEIGHT_FACTOR * self.backward_tolerance(a, b)
+        floor = floor_of(a.norm_shares, b.norm_shares)
         pairs = enumerate(zip(a.norm_shares, b.norm_shares, strict=True))
         return [rank for rank, pair in pairs if deviation(*pair, floor) > tolerance]
 
-    def deviations(self, a: Outcome, b: Outcome) -> dict[Label, float]:
-        first, second, floors = a.summary, b.summary, self.floors(a, b)
-        return {
-            label: self.difference(first[label], second[label], floors.get(label.kind, 0.0))
-            for label in first.keys() & second.keys()
-            if self.is_comparable(label, a, b)
-        }
+    def deviations(self, a: Outcome, b: Outcome) -> list[tuple[float, float]]:
+        """Returns the difference and the tolerance of each tensor in this rank's work."""
+        floors, backward, found = self.floors(a, b), self.backward_tolerance(a, b), []
+        has_same_input = a.is_detailed and b.is_detailed  # Other traces do not show the layers.
+        for label, entry in a.summary.items():
+            if label not in b.summary or not self.is_comparable(label, a, b):
+                continue
+            difference = self.difference(entry, b.summary[label], floors.get(label.kind, 0.0))
+            if not label.is_forward:
+                found.append((difference, backward))
+                continue
+            is_strict = label.kind == "loss" or (has_same_input and not label.is_received)
+            limit = self.tolerance.forward if is_strict else self.tolerance.after_inexact_forward
+            found.append((difference, limit))
+            has_same_input &= not difference
+        return found
 
     def difference(self, a: Entry, b: Entry, floor: float) -> float:
         """Returns how much two tensors differ, in the units of the tolerance."""
         is_routed = self.has_experts and a.label.is_forward
         factor = ROUTED_DISTANCE_FACTOR if is_routed else DISTANCE_FACTOR
-        return max(deviation(a.norm, b.norm, floor), distance(a, b, floor) / factor)
+        in_norm = deviation(a.norm, b.norm, floor)
+        in_norm /= WEIGHT_FACTOR if a.label.kind == "weight" else 1
+        return max(in_norm, distance(a, b, floor) / factor)
 
     def floors(self, a: Outcome, b: Outcome) -> dict[Kind, float]:
         gradients: tuple[Kind, ...] = "weight", "gradient"
