@@ -36,6 +36,7 @@ STEP_SECONDS, STEP_SECONDS_WITHOUT_HEAD = 30.0, 10.0
 PATIENT_SECONDS = 300.0
 """They have this long if interrupting them would lose steps, as it does in an evaluation."""
 RETURN_SECONDS = 2.0  # After an abort, the rank's thread has this long to leave the loop.
+POLL_SECONDS = 0.05
 
 
 class OrphanedWorker:
@@ -111,13 +112,16 @@ class OrphanedWorker:
 
 def _wait_until_stopped(runtime: "WorkerRuntime", board: SaveBoard, expiry: Expiry) -> bool:
     """Returns False if the rank should be interrupted, because it will not stop in time."""
-    started = time.monotonic()
+    started = list_at = time.monotonic()
     while runtime.is_training:
         runtime.signal("stop")  # The generation may have begun since the last signal.
-        has_lost_peer = "failed" in board.statuses().values() or board.has_deaths
-        if has_lost_peer or time.monotonic() - started > _seconds_to_stop(runtime.loop, expiry):
+        if time.monotonic() >= list_at:
+            if "failed" in board.statuses().values() or board.has_deaths:
+                return False
+            list_at = time.monotonic() + board.pause_seconds
+        if time.monotonic() - started > _seconds_to_stop(runtime.loop, expiry):
             return False
-        board.pause()
+        time.sleep(POLL_SECONDS)
     return True
 
 
@@ -137,7 +141,7 @@ def _interrupt(runtime: "WorkerRuntime") -> None:
     runtime.abort(runtime.generation)
     deadline = time.monotonic() + RETURN_SECONDS
     while runtime.is_training and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
 
 
 def _seal_as_spoiled(staging_dir: Path, step: int, seal: Seal) -> None:

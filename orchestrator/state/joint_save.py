@@ -85,7 +85,7 @@ class JointSave:
                     self._write(manifest, actors)
                 elif is_planned and (has_ended or quiet_seconds > GIVE_UP_SECONDS):
                     return
-            self._board.pause()
+            time.sleep(self._board.pause_seconds)
 
     def _post_offer(self) -> None:
         chunks = [(c.name, c.version, c.total, c.shards) for c in self._own.chunks]

@@ -22,6 +22,8 @@ It is then `ready`, or `failed` if it has left without its peers, which may stil
 BOARD = "board"  # With the epoch, this takes the place of an attempt in the folder's name.
 BEAT_SECONDS, DEAD_SECONDS = 1.0, 10.0
 POLL_SECONDS, REMOTE_POLL_SECONDS = 0.2, 1.0
+LISTINGS_PER_SECOND = 200
+"""All actors together list the board at most this often, which leaves the storage to the save."""
 
 
 class BoardReader:
@@ -46,9 +48,10 @@ class BoardReader:
         self.has_deaths = len(living) < len(newest)
         return living
 
-    def pause(self) -> None:
-        """Waits between two listings."""
-        time.sleep(REMOTE_POLL_SECONDS if self._dir.retry.is_remote else POLL_SECONDS)
+    @property
+    def pause_seconds(self) -> float:
+        """Returns the time to wait between two listings."""
+        return REMOTE_POLL_SECONDS if self._dir.retry.is_remote else POLL_SECONDS
 
 
 class SaveBoard(BoardReader):
@@ -71,6 +74,10 @@ class SaveBoard(BoardReader):
         self._left.set()
         with self._lock:
             self._remove(self._files)
+
+    @property
+    def pause_seconds(self) -> float:
+        return max(super().pause_seconds, len(self._last_beats) / LISTINGS_PER_SECOND)
 
     def announce(self, status: Status) -> None:
         self._status = status
@@ -104,7 +111,7 @@ def wait_for_savers(checkpoint_dir: LocalCheckpointDir, on_wait: Callable[[], No
     if board.statuses():
         on_wait()
         while board.statuses():
-            board.pause()
+            time.sleep(board.pause_seconds)
 
 
 def _fields(file: Path) -> list[str]:

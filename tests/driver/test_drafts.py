@@ -6,13 +6,14 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from orchestrator.cli.main import main
-from orchestrator.cluster import lease
+from orchestrator.cluster import lease, orphans
 from orchestrator.cluster.lease import Silence
 from orchestrator.controller.drafts import WAITING, publish_drafts
 from orchestrator.engine.loop import TrainLoop
@@ -158,6 +159,24 @@ def test_a_new_driver_waits_for_an_actor_that_saves_and_not_for_a_dead_one(saved
     make_folder(board.folder)
     (board.folder / "worker-dead.3.busy.beat").write_bytes(b"")
     assert saved.publish() == [2, 5] and not saved.dir.staged_files("board*", "*")
+
+
+def test_a_rank_that_saves_among_thousands_seldom_lists_the_board(tmp_path, monkeypatch):
+    board = SaveBoard(LocalCheckpointDir.at(str(tmp_path), "run"), 1, WORKER)
+    make_folder(board.folder)
+    for number in range(4096):
+        (board.folder / f"worker-{number}.0.busy.beat").touch()
+    runtime, now = Mock(is_training=True), [0.0]
+
+    def sleep(seconds):
+        now[0] += seconds
+        runtime.is_training = now[0] < 5
+
+    for module in (orphans, save_board):
+        monkeypatch.setattr(module, "time", Mock(monotonic=lambda: now[0], sleep=sleep))
+    board.statuses = Mock(wraps=board.statuses)
+    assert orphans._wait_until_stopped(runtime, board, lease.Expiry("a test"))
+    assert board.statuses.call_count == 1 and now[0] < 6
 
 
 @pytest.fixture(scope="module")
