@@ -141,6 +141,7 @@ class DetachedLauncher(Launcher):
         self._folder.check_not_taken_over()
 
     def write_record(self, record: Any) -> bool:
+        self._owns_all = True  # Until the controller has begun, adopted actors save by themselves.
         data = self._fingerprint + pickle.dumps(record)
         self.check_in_charge(before_change=True)
         with suppress(RayError):
@@ -164,7 +165,7 @@ class DetachedLauncher(Launcher):
         actors, answers = self._ask_all("renew", timeout_s)
         if not all(answers.values()):
             return None
-        self._owns_all, by_role = True, defaultdict(list)
+        by_role = defaultdict(list)
         for name, actor in actors.items():
             by_role[name.rpartition("/")[2].rpartition("-")[0]].append(actor)
             self._leased.add(actor)

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -74,6 +75,24 @@ def test_only_an_actor_that_gets_no_other_call_gets_renewals_and_those_do_not_pi
         driver._renew_idle_actors()
     renewals = [actor.plain_handle.renew.remote.call_count for actor in (training, idle, frozen)]
     assert renewals == [0, 3, 1]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_driver_that_fails_before_its_controller_begins_leaves_the_adopted_actors_to_save(
+    tmp_path, monkeypatch, has_begun
+):
+    monkeypatch.setattr(launcher, "ray_internals", Mock(read_from_head=lambda *_: None))
+    monkeypatch.setattr(LeaseTerms, "of", Mock())
+    run = FakeRun(tmp_path, [])
+    driver = launcher.DetachedLauncher(run.spec, run.folder, "", is_embedded=False)
+    driver._ask_all = lambda *_: ({"worker-0": Mock()}, {"worker-0": True})
+    driver._kill_all, driver._renew_idle_actors = Mock(), Mock()
+    with suppress(ConnectionError), driver:
+        assert driver.adopt(1)
+        if has_begun:
+            driver.write_record(None)
+        raise ConnectionError
+    assert driver._kill_all.called == has_begun
 
 
 def test_a_seal_gets_the_last_passed_audit_even_if_a_driver_has_acknowledged_it():
