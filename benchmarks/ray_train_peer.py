@@ -45,7 +45,8 @@ LIGHTHOUSE = {
     "quorum_tick_ms": 10,
     # A quorum waits this long for a dead replica. The default is 5 s.
     "heartbeat_timeout_ms": 200,
-    "join_timeout_ms": 200,  # It waits this long for one that is still blocked in a collective.
+    # It waits this long for a living one. With less than a step, late replicas displace each other.
+    "join_timeout_ms": 10_000,
 }
 HEARTBEAT, TIMEOUT = timedelta(milliseconds=40), timedelta(seconds=10)
 
