@@ -9,6 +9,9 @@ from contextlib import closing, suppress
 Address = tuple[str, int]
 ATTEMPT_SECONDS = (0.5, 0.5, 1.0)
 """A peer is unreachable if all these attempts fail, so a few lost packets do not count as a cut."""
+PEERS_PER_TIMEOUT = 256
+"""One thread serves all connections, so with more peers each attempt gets more time."""
+ECHO_SECONDS = 30  # A connection that has not sent its message after this long is closed.
 MESSAGE_BYTES = 10_000
 """This is more than a jumbo frame, so a link that drops only full-sized packets counts as cut."""
 LISTEN_BACKLOG = 4096
@@ -33,13 +36,14 @@ class LinkEndpoint:
 
     async def unreachable(self, peers: Mapping[str, Address]) -> frozenset[str]:
         """Tries all peers at the same time, and returns the names of those that do not answer."""
-        answers = await asyncio.gather(*map(self._reaches, peers.values()))
+        slowdown = max(len(peers) / PEERS_PER_TIMEOUT, 1)
+        answers = await asyncio.gather(*(self._reaches(peer, slowdown) for peer in peers.values()))
         return frozenset(name for name, answer in zip(peers, answers, strict=True) if not answer)
 
-    async def _reaches(self, address: Address) -> bool:
+    async def _reaches(self, address: Address, slowdown: float) -> bool:
         for seconds in ATTEMPT_SECONDS:
             with suppress(*_ERRORS):
-                return await asyncio.wait_for(self._exchange(address), seconds)
+                return await asyncio.wait_for(self._exchange(address), seconds * slowdown)
         return False
 
     async def _exchange(self, address: Address) -> bool:
@@ -50,8 +54,6 @@ class LinkEndpoint:
 
     async def _echo(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(*_ERRORS):
-            message = await asyncio.wait_for(
-                reader.readexactly(MESSAGE_BYTES), sum(ATTEMPT_SECONDS)
-            )
+            message = await asyncio.wait_for(reader.readexactly(MESSAGE_BYTES), ECHO_SECONDS)
             if hmac.compare_digest(message, self._message):
                 writer.write(message)

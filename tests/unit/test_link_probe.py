@@ -27,6 +27,17 @@ def test_an_endpoint_probes_300_peers_and_counts_only_those_with_its_secret(monk
     assert asyncio.run(probe()) == {"stranger"}
 
 
+def test_an_endpoint_with_more_peers_gives_each_attempt_more_time(monkeypatch):
+    monkeypatch.setattr(link_endpoint, "ATTEMPT_SECONDS", (1e-9,))  # This alone is too short.
+    monkeypatch.setattr(link_endpoint, "PEERS_PER_TIMEOUT", 1e-10)
+
+    async def probe():
+        address = await (endpoint := LinkEndpoint(b"ours")).listen("127.0.0.1")
+        return await endpoint.unreachable(dict.fromkeys("abcdef", address))
+
+    assert asyncio.run(probe()) == set()
+
+
 @pytest.fixture
 def network():
     with Network() as network:
