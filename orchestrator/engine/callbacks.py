@@ -113,10 +113,12 @@ def _check_methods(callback: Callback, path: str) -> None:
 @phase("load")
 @phase("callback")
 def run_on_start(callbacks: Sequence[Callback], trainer: Trainer) -> None:
+    """Ends with a barrier, at which the other ranks may wait for one rank's long work."""
     for callback in callbacks:
         if saved := trainer.state.callbacks.get(callback.state_key):
             callback.load_state_dict(copy.deepcopy(saved))
         callback.on_start(trainer)
+    trainer.barrier()
 
 
 @phase("callback")

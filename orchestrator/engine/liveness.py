@@ -14,7 +14,7 @@ from types import FrameType
 import psutil
 import torch
 
-from orchestrator.common.progress import PROGRESS
+from orchestrator.common.progress import PROGRESS, WAITS_FOR_THREADS
 from orchestrator.engine import rendezvous
 from orchestrator.engine.trainer import Trainer
 from orchestrator.protocol.liveness import DEFAULT_GROUP, Heartbeat, Inspection
@@ -24,25 +24,31 @@ COMMUNICATION_MODULES = ("torch.distributed.distributed_c10d", "ray.")
 WAIT_FOR_WORK = re.compile(r"\.wait\(\)|wait_tensor")
 """A line like this waits for an asynchronous collective, a send or a receive, in native code."""
 GPU_IDLE_SECONDS = 0.5
+ALLOCATED_BYTES = 2**28  # A smaller change in the process's memory is no sign of progress.
 
 
 class RankObserver:
     """This class answers the driver's heartbeats and inspections.
 
     Apart from its calls to `advance`, a rank shows progress when it begins a collective, imports a
-    module, moves on inside the compiler, or reads from a disk. The heartbeat looks for those, so
-    the step need not.
+    module, moves on inside the compiler, or reads from a disk. In a load or a save, allocating host
+    memory counts too, as pinning a large state takes minutes. The heartbeat looks for all of those.
     """
 
     def __init__(self) -> None:
         self._signs: object = None
-        self._signs_changed_at = monotonic()
+        self._signs_changed_at, self._resident_bytes = monotonic(), 0
 
     def heartbeat(self) -> Heartbeat:
         phases, frames, since_compiling = PROGRESS.phases, _frames(), seconds_since_compiling()
         is_compiling = bool(phases) and not since_compiling
         in_compiler = [frame.f_code for frame in frames] if is_compiling else None
-        signs = collectives_begun(DEFAULT_GROUP), len(sys.modules), in_compiler, _mib_read()
+        if WAITS_FOR_THREADS.intersection(phases):
+            resident = psutil.Process().memory_info().rss
+            if abs(resident - self._resident_bytes) >= ALLOCATED_BYTES:
+                self._resident_bytes = resident
+        host = len(sys.modules), _mib_read(), self._resident_bytes
+        signs = collectives_begun(DEFAULT_GROUP), in_compiler, host
         if signs != self._signs:
             self._signs, self._signs_changed_at = signs, monotonic()
         stalled = monotonic() - max(PROGRESS.advanced_at, self._signs_changed_at)

@@ -59,7 +59,6 @@ class TrainLoop:
         configured = create_callbacks(trainer.spec.config.train.callback_paths)
         self._callbacks = [*configured, *self.callbacks]
         run_on_start(self._callbacks, trainer)
-        trainer.barrier()
         self._report_on_rank_0(reports.StateRestored(trainer.state.step))
         self._reported_drops: set[str] = set()
         # Report this before the first step, in which a slower kernel may run out of memory.

@@ -20,11 +20,13 @@ import torch.distributed as dist
 from orchestrator.cluster import hangs
 from orchestrator.common.progress import PROGRESS, phase
 from orchestrator.data.tokenizer import ByteTokenizer
+from orchestrator.engine import liveness
 from orchestrator.engine.callbacks import Callback
 from orchestrator.engine.liveness import RankObserver
 from orchestrator.engine.loop import TrainLoop
 from orchestrator.engine.snapshotter import Snapshotter
 from orchestrator.engine.trainer import ControlFlags, Trainer
+from orchestrator.protocol.liveness import Heartbeat
 from orchestrator.protocol.reports import CheckpointWritten
 from orchestrator.state import checkpoint
 from strategies.torch_internals import load_compiler
@@ -188,6 +190,36 @@ def test_a_read_from_a_disk_is_progress(monkeypatch):
     stalled = observer.heartbeat().stalled_seconds
     counters.read_bytes += 2**20
     assert observer.heartbeat().stalled_seconds < 0.2 <= stalled
+
+
+@pytest.mark.parametrize(("name", "counts"), [("load", True), ("save", True), ("step", False)])
+def test_allocating_host_memory_is_progress_outside_a_step(monkeypatch, name, counts):
+    memory, observer, clock = SimpleNamespace(rss=2**30), RankObserver(), time.monotonic() + 1000
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: memory)
+    monkeypatch.setattr(psutil.Process, "io_counters", lambda _: SimpleNamespace(read_bytes=0))
+    with phase(name):
+        observer.heartbeat()
+        observer.heartbeat()  # The first one may have imported a module.
+        monkeypatch.setattr(liveness, "monotonic", lambda: clock)
+        memory.rss += 2**20
+        assert observer.heartbeat().stalled_seconds > 0
+        memory.rss += 2**30
+        assert (observer.heartbeat().stalled_seconds == 0) == counts
+
+
+def _phases_at_the_first_barrier(grid, spec):
+    (trainer := Trainer(spec, grid)).restore(None)
+    phases = []
+    trainer.barrier = lambda: phases.append(PROGRESS.phases)
+    TrainLoop(trainer, "", bool, ControlFlags).run()
+    return phases[0]
+
+
+def test_ranks_wait_for_one_ranks_long_on_start_as_at_a_callbacks_barrier(tmp_path, llama):
+    run = Run.create(tmp_path, llama, random_rows(), {"train.steps": 1})
+    (phases,) = on_ranks(layout(), _phases_at_the_first_barrier, run.spec)
+    working, waiting = Heartbeat(("load", "callback")), Heartbeat(phases, is_waiting=True)
+    assert phases and hangs.time_limit([working, waiting], 30) == 30 * 60
 
 
 def _heartbeats_in_the_compiler(grid):
