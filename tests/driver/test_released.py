@@ -1,10 +1,12 @@
-"""Run folders as releases wrote them, each at step 2. They are never made again.
+"""Run folders as releases wrote them. They are never made again.
 
-Three are of the same run. `first` was stopped. `second` is done, and has checksums and the token
-cache's version 2. `third` has version 3, for its rows and for a `data.eval_path`. `fourth` has
-adapters on experts, a new token, a module that is trained whole, samples and a best step.
+Three are of the same run, at step 2. `first` was stopped. `second` is done, and has checksums and
+the token cache's version 2. `third` has version 3, for its rows and for a `data.eval_path`.
+`fourth` has adapters on experts, a new token, a module that is trained whole, samples and a best
+step. The driver of `fifth` was killed after step 3, and its workers sealed a draft of step 7.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -65,3 +67,16 @@ def test_a_lora_run_with_a_best_step_resumes_as_it_went_on(tmp_path):
     assert lines_of(folder / "events.jsonl")[-1]["exported_step"] == 3
     assert [line["step"] for line in lines_of(folder / "samples.jsonl")] == [0, 1, 2, 3, 4]
     assert AutoModelForCausalLM.from_pretrained(folder / "model").config.vocab_size == 10
+
+
+@pytest.mark.usefixtures("without_cluster")
+def test_a_sealed_draft_is_published_and_resumed(tmp_path):
+    folder = copy_of("fifth", tmp_path)
+    train(load_config([f"run.dir={folder}", "train.steps=9"]))
+    losses = [line["loss"] for line in lines_of(folder / "metrics.jsonl")]
+    in_one_process = [5.547542, 5.518327, 5.510847]
+    assert losses[6:] == pytest.approx(in_one_process, abs=1e-5)
+    events = lines_of(folder / "events.jsonl")
+    assert [event["step"] for event in events if event["kind"] == "restore"] == [7]
+    manifest = json.loads((folder / "checkpoints/step-00000009/checkpoint.json").read_text())
+    assert len(manifest["spike_window"]["log_losses"]) == 9
