@@ -1,6 +1,5 @@
 """This module runs one rank's training loop: steps, callbacks, checkpoints and snapshots."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,8 +10,9 @@ from orchestrator.engine.callbacks import Callback, create_callbacks, run_after_
 from orchestrator.engine.checkpointer import AsyncCheckpointer
 from orchestrator.engine.evaluation import evaluate
 from orchestrator.engine.guards.guard import UntrustedState
+from orchestrator.engine.guards.replicas import compare_replicas
 from orchestrator.engine.profiler import StepProfiler
-from orchestrator.engine.replica_check import compare_replicas
+from orchestrator.engine.saving import SaveSchedule
 from orchestrator.engine.snapshotter import Snapshotter
 from orchestrator.engine.stragglers import StragglerDetector
 from orchestrator.engine.trainer import ControlFlags, Trainer
@@ -20,7 +20,6 @@ from orchestrator.protocol import reports
 from orchestrator.protocol.errors import TrainingError
 from orchestrator.protocol.guards import ChecksPassed, StateSpoiled
 from orchestrator.protocol.spec import LastSave
-from orchestrator.state.snapshot_index import SnapshotVersion
 
 MAX_BAD_STEPS, MAX_BAD_STEPS_AT_END = 5, 2
 """These limit the non-finite gradients in a row: during a run, and at its last step."""
@@ -65,25 +64,28 @@ class TrainLoop:
         self._report_dropped_kernels()
         if trainer.state.step == 0 and trainer.spec.evaluates_at(0):
             self._evaluate_at_start()
-        self._saved_step, seconds_ago = self.last_save or (trainer.state.step, 0.0)
-        self._saved_at, self._is_save_asked = time.monotonic() - seconds_ago, False
-        self._reported_replication = False
-        self._last_before_stop: SnapshotVersion | None = None
         may_fail = bool(self.snapshotter)
         with AsyncCheckpointer(trainer, self.report, may_fail=may_fail) as checkpointer:
-            checkpoints = trainer.spec.config.checkpoint
-            is_periodic = checkpoints.every_steps or checkpoints.every_minutes
-            if self.saves_in_background and is_periodic and trainer.stager.is_async:
-                checkpointer.allocate()  # The memory is pinned while the first steps run.
+            saves = SaveSchedule(
+                trainer,
+                checkpointer,
+                self.snapshotter,
+                self._report_on_rank_0,
+                self.attempt,
+                self.last_save,
+                in_background=self.saves_in_background,
+            )
             first_step = trainer.state.step + 1
             while not trainer.spec.ends_at(trainer.state):
                 step = trainer.state.step + 1
                 with self._profiling(step), phase("first step" if step == first_step else "step"):
-                    flags = self._step(checkpointer, stragglers)
-                    self._maybe_save(checkpointer, flags)
+                    flags = self._step(saves, stragglers)
+                    is_last = trainer.spec.ends_at(trainer.state)
+                    self.is_leaving = is_last or flags.stop or flags.pause
+                    saves.maybe_save(flags)
                     if flags.stop or flags.pause:
                         return
-                    self._maybe_snapshot(flags)
+                    saves.maybe_snapshot(flags)
 
     def _evaluate(self) -> dict[str, Any]:
         """Evaluates, and adds the loss to the state. Every rank has the same loss."""
@@ -99,11 +101,11 @@ class TrainLoop:
         if self.snapshotter:
             self.snapshotter.recent.append(metrics)
 
-    def _step(self, checkpointer: AsyncCheckpointer, stragglers: StragglerDetector) -> ControlFlags:
+    def _step(self, saves: SaveSchedule, stragglers: StragglerDetector) -> ControlFlags:
         """Runs one step and reports it. Returns the flags that any rank has set."""
         for callback in self._callbacks:
             callback.before_step(self.trainer)
-        metrics, flags = self.trainer.step(self._local_flags(checkpointer))
+        metrics, flags = self.trainer.step(saves.add_to(self.poll_flags()))
         for finding in self.trainer.guard.reports:
             self._report_on_rank_0(finding)
         if self.trainer.spec.evaluates_at(self.trainer.state.step):
@@ -157,20 +159,6 @@ class TrainLoop:
         if self.trainer.grid.rank == 0:
             self.report(report)
 
-    def _local_flags(self, checkpointer: AsyncCheckpointer) -> ControlFlags:
-        minutes, snapshotter = self.trainer.spec.config.checkpoint.every_minutes, self.snapshotter
-        asked = self.poll_flags()
-        self._is_save_asked |= asked.save  # A save that has to be postponed stays due.
-        is_time = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
-        return asked._replace(
-            save=self._is_save_asked or is_time,
-            still_writing=checkpointer.is_writing(),
-            still_copying=bool(snapshotter and snapshotter.is_busy()),
-            no_snapshot_yet=not (snapshotter and snapshotter.is_due()),
-            snapshot_refused=bool(snapshotter and snapshotter.store_error),
-            best_unsaved=checkpointer.is_best_unsaved,
-        )
-
     def _check_bad_steps(self) -> None:
         state, steps = self.trainer.state, self.trainer.spec.steps
         limit = min(MAX_BAD_STEPS_AT_END, steps) if state.step == steps else MAX_BAD_STEPS
@@ -179,51 +167,3 @@ class TrainLoop:
                 f"The gradient was not finite in {state.bad_steps} steps in a row, up to step "
                 f"{state.step}. Lower optim.lr, and resume."
             )
-
-    @phase("save")
-    def _maybe_save(self, checkpointer: AsyncCheckpointer, flags: ControlFlags) -> None:
-        spec, state = self.trainer.spec, self.trainer.state
-        every, is_last = spec.config.checkpoint.every_steps, spec.ends_at(state)
-        is_leaving = self.is_leaving = is_last or flags.stop or flags.pause
-        # Without snapshots, a checkpoint is the only way to carry the state to the next plan.
-        must_save = is_last or state.is_kept_best or (flags.pause and not self.snapshotter)
-        is_scheduled = bool(every and state.step // every > self._saved_step // every)
-        is_remote = spec.checkpoint_dir.retry.is_remote
-        is_busy = is_remote and (flags.still_writing or checkpointer.is_pending)
-        # An object store may be down for a long time, and neither training nor a resize should
-        # wait for it. So a periodic save is postponed until the previous one has finished.
-        is_postponed = is_busy or (is_remote and flags.pause)
-        due = flags.stop or ((flags.save or is_scheduled) and not is_postponed)
-        # Weights that gave a non-finite gradient must not replace good checkpoints.
-        should_save = must_save or (due and not state.bad_steps)
-        if not flags.still_writing:
-            checkpointer.finalize()
-        if should_save:
-            staging_dir = spec.checkpoint_dir.staging_dir(state.step, self.attempt)
-            in_background = self.saves_in_background and not is_leaving
-            checkpointer.begin(staging_dir, in_background=in_background)
-            self._saved_step, self._saved_at = state.step, time.monotonic()
-            self._is_save_asked = False
-        elif is_leaving and not (is_busy and flags.pause):
-            checkpointer.finish()
-        if is_leaving and self.snapshotter and not checkpointer.is_pending:
-            self.snapshotter.is_held = False
-
-    @phase("snapshot")
-    def _maybe_snapshot(self, flags: ControlFlags) -> None:
-        if not self.snapshotter or flags.still_copying:
-            return
-        if flags.snapshot_refused:
-            if reason := self.snapshotter.abandon():
-                self._report_on_rank_0(reports.SnapshotsStopped(reason))
-                self._reported_replication, self._last_before_stop = False, self.snapshotter.last
-            return
-        if self.snapshotter.last != self._last_before_stop and not self._reported_replication:
-            self._reported_replication = True
-            self._report_on_rank_0(reports.SnapshotReplicated())
-        is_due = not flags.no_snapshot_yet and not self.snapshotter.is_held
-        if is_due and not self.trainer.spec.ends_at(self.trainer.state):
-            self.snapshotter.take()
-            if not self.trainer.stager.is_async:
-                # The copy blocks. The barrier keeps the wait for it out of the next step's time.
-                self.trainer.barrier()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from orchestrator.engine.replica_check import INTEGERS, compare_replicas
+from orchestrator.engine.guards.replicas import INTEGERS, compare_replicas
 from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.optim.params import frozen_shards
 from tests.support.ranks import on_ranks
