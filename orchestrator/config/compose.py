@@ -182,7 +182,9 @@ def _for_hydra(override: str, folders: Sequence[Path], *, custom_defaults: bool)
     """Adds `++` and quotes to an override, so that Hydra takes it as it was typed."""
     key, value = key_of(override), override.partition("=")[2]
     if "=" not in override:
-        raise UserError(f"{brief(override)} is neither a command nor key=value nor a .yaml file.")
+        text = brief(override)
+        hint = f" If it is a run's folder, write run.dir={text}." if "/" in override else ""
+        raise UserError(f"{text} is neither a command nor key=value nor a .yaml file.{hint}")
     if len(override) > MAX_OVERRIDE_CHARACTERS:
         limit = f"{MAX_OVERRIDE_CHARACTERS:,} characters"
         raise UserError(f"{brief(override)} is longer than the limit of {limit}. Shorten it.")

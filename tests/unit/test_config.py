@@ -91,6 +91,7 @@ def test_a_path_is_taken_as_it_is_typed(name, tmp_path):
         ("-m train.seed=range(1000000000000)", "from 1 to 1,000 runs"),
         ("my.yaml plan", "plan is a command. Give one command, before"),
         ("trian", "neither a command nor key=value"),
+        ("stop runs/chat", "If it is a run's folder, write run.dir=runs/chat."),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause_and_leaves_nothing(overrides, message, capsys):
