@@ -17,6 +17,10 @@ def adopt(run: Transition, event: events.Adopted) -> None:
     state.error, state.stop_requested, state.request = None, False, None
     state.save_wanted, state.is_save_asked = None, False
     state.waiting_since, state.waiting_message = None, ""
+    if event.good_step is not None and (state.is_generation_running or state.phase == "stopping"):
+        # Rank 0 may have died with its report, and the stores still have the spoiled steps.
+        good = max(state.checks.good_saved_step, event.good_step)
+        state.checks = replace(state.checks, is_rolling_back=True, good_saved_step=good)
     if state.is_generation_running and not event.is_generation_whole:
         run.end_training()
     elif not state.is_generation_running and state.phase != "stopping":

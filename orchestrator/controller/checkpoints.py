@@ -55,6 +55,11 @@ class CheckpointManager:
         log = self._event_log
         return publish_drafts(self._folder, self._dir, log.display, lambda: log.tokenizer)
 
+    def has_sealed_finding(self) -> bool:
+        """Returns whether rank 0 has sealed a finding of wrong numbers that is not published."""
+        seals = self._dir.retry.call(partial(list_drafts, self._dir)).values()
+        return any(seal.is_spoiled for seal in seals)
+
     def latest(self) -> Path | None:
         self._uploads.finish()
         return self._dir.retry.call(self._dir.latest)

@@ -116,6 +116,8 @@ class Adopted(NamedTuple):
     pids: list[int]
     is_generation_whole: bool  # This is true if every rank is alive, and has begun to train.
     checkpoints: CheckpointsRead
+    good_step: int | None = None
+    """If the folder has a failed check of the last generation, this is the last good step."""
 
 
 class TokensRepaired:

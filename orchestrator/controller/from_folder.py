@@ -1,11 +1,13 @@
 """This module reads where a run stands from its checkpoints and its events."""
 
+from itertools import takewhile
+
 from orchestrator.controller import best, events, rollback
 from orchestrator.controller.state import ControllerState
 from orchestrator.protocol.spec import TrainSpec
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.record.logs import EVENTS
+from orchestrator.record.logs import EVENTS, Line, has_fields
 from orchestrator.state.checkpoint_dir import step_of
 from orchestrator.state.eval_history import EvalHistory
 from strategies import UserError
@@ -42,6 +44,17 @@ def read_checkpoints(spec: TrainSpec, folder: RunFolder) -> events.CheckpointsRe
     history, _ = best.history_to_resume(spec)
     good_step = rollback.good_step_to_resume(spec.checkpoint_dir, folder)
     return events.CheckpointsRead(step_of(spec.checkpoint_dir.latest()), history, good_step)
+
+
+def events_of_last_generation(folder: RunFolder) -> list[Line]:
+    """Returns the events since the last plan, the newest first."""
+    return list(takewhile(lambda event: event.get("kind") != "plan", folder.lines(EVENTS)[::-1]))
+
+
+def good_step_of_failed_check(folder: RunFolder) -> int | None:
+    """Returns the last good step if a check of the last generation has failed."""
+    found = (e for e in events_of_last_generation(folder) if e.get("kind") == "corruption")
+    return next((e["good_step"] for e in found if has_fields(e, {"good_step": int})), None)
 
 
 def was_killed(folder: RunFolder) -> bool:

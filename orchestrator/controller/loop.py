@@ -109,19 +109,27 @@ class TrainController:
         """Continues from a dead driver's record. The present state describes the run's folder."""
         saved_step, history = self.state.saved_step, self.state.history
         checkpoints = events.CheckpointsRead(saved_step, history, self.state.checks.good_step)
+        # The workers have trained on while this driver was starting.
+        if self.checkpoints.has_sealed_finding() and self.checkpoints.publish_drafts():
+            checkpoints = self._read_checkpoints()
         self.state = ControllerState.from_json(adoption.record.state)
         if generation := adoption.record.generation:
             self._use_plan(plan := generation.plan_for(work))
             self._event_log.follow(self.spec, plan, generation.workers)
             self.checkpoints.continue_attempt(generation.attempt)
-        self._handover.continue_from(adoption, saved_step)
+        self._handover.continue_from(adoption, checkpoints.saved_step)
         if not self.state.is_generation_running and self.state.phase != "stopping":
             if generation:  # This lists the ranks' own state, which may be newer than a snapshot.
                 self._cluster.stop_generation()
             self.spec.checkpoint_dir.retry.call(self.spec.checkpoint_dir.discard_staging_dirs)
         self._cluster.monitor.ping(self.state.health.lost_nodes)
         facts = adoption.epoch, adoption.pids, adoption.is_generation_whole
-        self.handle(events.Adopted(*facts, checkpoints))
+        good_step = from_folder.good_step_of_failed_check(self._event_log.folder)
+        self.handle(events.Adopted(*facts, checkpoints, good_step))
+
+    def _read_checkpoints(self) -> events.CheckpointsRead:
+        read = partial(from_folder.read_checkpoints, self.spec, self._event_log.folder)
+        return self.spec.checkpoint_dir.retry.call(read)
 
     def _raise_if_failed(self) -> None:
         if error := self.state.error:
@@ -218,8 +226,7 @@ class TrainController:
         if self.state.phase == "recovering":
             # This driver may have been away for so long that its workers have saved and ended.
             if not manifest and self.checkpoints.publish_drafts():
-                read = partial(from_folder.read_checkpoints, self.spec, self._event_log.folder)
-                self.handle(self.spec.checkpoint_dir.retry.call(read))
+                self.handle(self._read_checkpoints())
             self._check_stop()
         self._manifest = None if manifest == unreadable else manifest
         self._collected_at = self._clock.now()
