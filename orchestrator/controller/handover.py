@@ -5,7 +5,7 @@ the stored metrics.jsonl. The next driver reads all three, and logs each step on
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
+from orchestrator.controller.from_folder import events_of_last_generation
 from orchestrator.controller.state import ControllerState
 from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
@@ -65,10 +66,12 @@ class Handover:
         self._recorded: tuple[ControllerState, int] | None = None
         self._unstored: deque[StepFinished] = deque()
         self._logged_before: set[tuple[int, float]] = set()
+        self._findings_before: set[tuple[str, int, str | None]] = set()
         self._acknowledged_at = -inf
 
     def begin(self, generation: Generation) -> None:
         self._generation = generation._replace(plan=_with_check(generation.plan, None))
+        self._findings_before = set()
         self._handled = self._handled_before_adoption = self._saved_at_adoption = 0
 
     def continue_from(self, adoption: Adoption, saved_step: int) -> None:
@@ -78,6 +81,11 @@ class Handover:
         first = ControllerState.from_json(record.state).step
         first = min([first, saved_step, *(step.metrics["step"] for step in record.unstored)])
         self._logged_before = {identity_of_step(line) for line in lines if line["step"] >= first}
+        self._findings_before = {
+            (event["kind"], event["step"], event.get("check"))
+            for event in events_of_last_generation(self._log.folder)
+            if event.get("kind") in ("spike", "corruption")
+        }
         for step in record.unstored:
             if self.is_new(step):
                 self._log.log(step, is_shown=False)
@@ -99,6 +107,10 @@ class Handover:
             return False
         self._unstored.append(step)
         return True
+
+    def is_logged(self, kind: str | None, fields: Mapping[str, Any]) -> bool:
+        """Returns whether a draft or a dead driver has logged this finding of the guards."""
+        return (kind, fields.get("step"), fields.get("check")) in self._findings_before
 
     def write(self, cluster: "RayCluster", state: ControllerState) -> bool:
         """Writes the record if it has changed. Returns whether the stored one is up to date."""

@@ -268,7 +268,8 @@ class TrainController:
             case reports.CheckpointFailed():
                 self.spec.checkpoint_dir.discard(action.staging_dir)
             case actions.Notify(message, topic, kind, fields):
-                self._event_log.notify(message, topic, kind, **fields)
+                is_logged = self._handover.is_logged(kind, fields)
+                self._event_log.notify(message, topic, None if is_logged else kind, **fields)
             case actions.Log(entry, is_shown):
                 if not isinstance(entry, reports.StepFinished) or self._handover.is_new(entry):
                     self._event_log.log(entry, is_shown=is_shown)
@@ -280,7 +281,8 @@ class TrainController:
                 self._cluster.pool.quarantine(node, gpu)
                 self._scaling.target = None  # That plan may count on the GPU.
             case guards.Spike():
-                self._spike_log.write(self.spec, action)
+                if not self._handover.is_logged("spike", vars(action)):
+                    self._spike_log.write(self.spec, action)
             case guards.Miscomputed() | guards.StateSpoiled():
                 ranks = tuple(map(RankGpu.of, self._event_log.workers))
                 self.handle(events.CorruptionFound(action, ranks))

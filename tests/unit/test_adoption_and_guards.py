@@ -10,10 +10,13 @@ from orchestrator.controller.drafts import publish_drafts
 from orchestrator.controller.from_folder import state_to_resume
 from orchestrator.controller.handover import Adoption
 from orchestrator.controller.spike_log import SpikeLog
+from orchestrator.protocol.guards import Miscomputed, Spike
+from orchestrator.protocol.reports import CheckpointWritten
 from orchestrator.protocol.unlogged import lines_of_reports
 from orchestrator.record.timeline import Timeline
 from orchestrator.state import drafts
 from orchestrator.state.drafts import Seal
+from orchestrator.state.manifest import TrainState
 from tests.support.lying_cluster import GuardedRun
 from tests.support.planning import virtual
 
@@ -80,3 +83,34 @@ def test_a_finding_outlives_rank_0(run, is_sealed_before_the_driver_starts):
     adopt(run, [])
     assert run.events("restore", "step")[0] == 4
     assert Timeline.of(run.folder).curve["loss"].tolist() == CURVE
+
+
+def test_a_finding_that_is_published_and_then_reported_is_logged_once_and_blames_its_gpu(run):
+    reports = fail_an_audit_alone(run)
+    publish(run)
+    adopt(run, reports)
+    assert run.events("corruption", "step") == [10] and len(run.cluster.quarantined) == 1
+    assert Timeline.of(run.folder).curve["loss"].tolist() == CURVE
+
+
+def test_a_checkpoint_that_a_published_finding_has_set_aside_is_not_committed_again(run):
+    committed = CheckpointWritten(run.spec.checkpoint_dir.staging_dir(6, "a"), TrainState(6))
+    reports = fail_an_audit_alone(run)
+    publish(run)
+    adopt(run, [committed, *reports], repeated=1)
+    assert run.set_aside_steps == [6] and "cannot be saved" not in run.display.text
+
+
+def test_a_spike_that_a_draft_has_logged_is_not_logged_again_until_its_step_is_repeated(run):
+    reports = [Spike(7, 9.0, 9.0, skipped=False, replayed=True), Miscomputed(8, (1,))]
+    for event in lines_of_reports(reports, None).events:
+        run.folder.event(**event)
+    cluster = run.cluster
+    cluster.before_step(
+        7, lambda: cluster.kill_worker(0), lambda: cluster.reports.append(reports[0])
+    )
+    adopt(run, reports)
+    kinds = [event["kind"] for event in run.folder.lines("events.jsonl")]
+    found = [kind for kind in kinds if kind in ("spike", "corruption", "failure")]
+    assert found == ["spike", "corruption", "failure", "spike"]
+    assert sum(run.controller.state.health.gpu_faults.values()) == 1
