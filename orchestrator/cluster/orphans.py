@@ -52,7 +52,7 @@ class OrphanedWorker:
         reports, runtime, checkpoint_dir = self._reports(), self._runtime(), terms.checkpoint_dir
         if not (checkpoint_dir and runtime and (loop := runtime.loop)):
             return
-        seal = Seal(terms.epoch, reason=reason, started_at=runtime.started_at)
+        seal = Seal(terms.epoch, reason=reason, generation=runtime.generation)
         for report in reports:
             match report:
                 case ChecksPassed(step):

@@ -5,7 +5,6 @@ import os
 import pickle
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -73,7 +72,6 @@ class WorkerRuntime:
         self.listener: socket.socket | None = None
         self.loop: TrainLoop | None = None
         self.is_training = False
-        self.started_at = 0.0  # The last call to `train` began at this Unix time.
         self.last_failure: Failure | None = None  # This ended the last call to `train`.
 
     def warm_up(self, virtual: bool, spec: bytes | None) -> Failure | None:
@@ -109,7 +107,7 @@ class WorkerRuntime:
     def train(
         self, assignment: RankAssignment, request: TrainRequest, nodes: list[str], send: SendReport
     ) -> WorkerResult:
-        self.is_training, self.last_failure, self.started_at = True, None, time.time()
+        self.is_training, self.last_failure = True, None
         try:
             self.last_failure = self.call(assignment, self._train, request, nodes, send).failure
         finally:

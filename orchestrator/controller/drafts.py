@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from orchestrator.controller import rollback
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
-from orchestrator.record.logs import EVENTS, METRICS, NUMBER, SAMPLES, has_fields, identity_of_step
+from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, has_fields, identity_of_step
 from orchestrator.state import drafts
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
 from orchestrator.state.drafts import Seal, UnloggedLines
@@ -57,18 +57,19 @@ def _is_stale(seal: Seal, folder: RunFolder) -> bool:
 
     Workers that were cut off from their driver can seal a draft long after it has replaced them.
     """
-    computed_at = max([seal.started_at, *(line.get("time", 0) for line in seal.lines.metrics)])
+    is_in_doubt = False
     for event in folder.lines(EVENTS):
         kind = event.get("kind")
         # A later driver has gone on from an older checkpoint, perhaps with other settings.
         is_start = kind in ("plan", "adopted") and has_fields(event, {"epoch": int})
         if is_start and event["epoch"] > seal.epoch:
             return True
-        # The guards have found that the draft's steps may be wrong.
-        is_rollback = kind == "corruption" and has_fields(event, {"good_step": int, "time": NUMBER})
-        if is_rollback and event["good_step"] < seal.step and event["time"] > computed_at:
-            return True
-    return False
+        # Only a check that has failed since the draft's generation began puts its steps in doubt.
+        if kind == "plan" and event.get("generation") == seal.generation:
+            is_in_doubt = False
+        elif kind == "corruption" and has_fields(event, {"good_step": int}):
+            is_in_doubt |= event["good_step"] < seal.step
+    return is_in_doubt
 
 
 class _Publisher:

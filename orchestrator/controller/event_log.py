@@ -63,7 +63,9 @@ class EventLog:
     def workers(self) -> list[dict[str, Any]]:
         return self._workers
 
-    def plan(self, spec: TrainSpec, plan: Plan, workers: list[dict[str, Any]]) -> None:
+    def plan(
+        self, spec: TrainSpec, plan: Plan, workers: list[dict[str, Any]], generation: int
+    ) -> None:
         """Records a generation's plan. The first call also saves the config, for resuming."""
         layout, reason, estimate = plan.layout, plan.reason, plan.estimate
         if plan.snapshots_problem:
@@ -79,7 +81,7 @@ class EventLog:
         fields |= {"memory_gib": estimate.memory["peak"] / 2**30, "kernels": estimate.kernels}
         if spec.eval_tokens:  # A resume may change the held-out data.
             fields["eval_tokens"] = spec.eval_tokens.name[:FINGERPRINT_LENGTH]
-        self._event("plan", **fields, epoch=self.epoch, workers=workers)
+        self._event("plan", **fields, epoch=self.epoch, generation=generation, workers=workers)
         self.uploads.add(self.folder.upload)
         gpus = pluralize(layout.gpus, "virtual GPU" if plan.nodes[0].virtual else "GPU")
         precision = spec.config.train.precision

@@ -304,7 +304,7 @@ class TrainController:
         self._use_plan(plan := action.plan)
         snapshot_nodes = self._scaling.snapshot_nodes(self.state, plan)
         workers = self._cluster.select_workers(self.spec, plan, snapshot_nodes)
-        self._event_log.plan(self.spec, plan, workers)
+        self._event_log.plan(self.spec, plan, workers, self._cluster.group.generation)
         origin = self._manifest if action.from_memory else self.checkpoints.latest()
         attempt, fits = self.checkpoints.new_attempt(), plan.snapshots_fit
         history = None

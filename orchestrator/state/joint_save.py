@@ -133,7 +133,7 @@ class JointSave:
                 logs = (self._offers[actor].lines for actor in actors)
                 longest_first = sorted(logs, key=lambda lines: -len(lines.metrics))
                 lines = reduce(UnloggedLines.completed_by, longest_first)
-                seal = replace(self._seal, lines=lines)
+                seal = replace(self._seal, lines=lines, generation=manifest.version.generation)
                 retry(partial(drafts.seal, self._dir, staging_dir, state, seal))
 
 

@@ -34,7 +34,7 @@ def _event_log_with_plan(run, folder, nodes, steps=10**6):
     folder.mkdir(exist_ok=True)
     work = replace(workload(run.spec, run.model), steps=steps, max_gpus=1)
     event_log = EventLog(RunFolder(folder), Display(quiet=True), run.spec, time.time(), lambda: 0)
-    event_log.plan(run.spec, choose(work, nodes, StrategyConfig()), [])
+    event_log.plan(run.spec, choose(work, nodes, StrategyConfig()), [], 0)
     return event_log
 
 

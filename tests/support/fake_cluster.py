@@ -66,6 +66,7 @@ class FakeCluster:
         self.rejected, self.start_failures, self.busy_gpus = {}, {}, 0
         self.is_disk_full, self.unreadable_saves, self.bad_steps = False, 0, 0
         self.step = self.snapshot_step = None
+        self.generation = -1
         self.reports, self.recent, self.synced = [], [], []
         self.gpu_requests, self.last_saves, self.released, self.executed = [], [], [], []
         self._faults, self._timers, self.is_running = {}, [], False
@@ -193,6 +194,7 @@ class FakeCluster:
 
     def select_workers(self, spec, plan, snapshot_nodes):
         self._snapshot_nodes, self.ranks = set(snapshot_nodes), self._select(plan.nodes)
+        self.generation += 1
         return [
             {"rank": rank, "node": worker.node, "host": "host", "pid": worker.pid}
             | {"gpu": worker.gpu}

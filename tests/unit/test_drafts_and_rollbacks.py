@@ -30,6 +30,7 @@ def seal(run, step, unlogged, **fields):
     lines = lines_of_metrics(map(run.cluster.metrics, unlogged))
     (staging_dir := run.spec.checkpoint_dir.staging_dir(step, "alone")).mkdir(parents=True)
     (staging_dir / METADATA).write_text("intact")
+    fields.setdefault("generation", run.cluster.generation)
     content = Seal(1, reason="no driver had answered", lines=lines, **fields)
     drafts.seal(run.spec.checkpoint_dir, staging_dir, TrainState(step), content)
 
@@ -76,16 +77,17 @@ def test_a_seal_without_metrics_is_not_taken_for_one_from_before_the_rollback(ru
     run_until_killed_after_a_rollback(run, 9)
     assert run.saved_steps == [4, 8]
     if is_spoiled:
-        seal_as_spoiled(run, 9, started_at=time.time())
+        seal_as_spoiled(run, 9, generation=1)
     else:
-        seal(run, 9, [], started_at=time.time())
+        seal(run, 9, [])
     publish(run)
     assert run.saved_steps == ([4] if is_spoiled else [4, 9])
 
 
 def test_a_finding_that_a_driver_has_dealt_with_does_not_block_later_drafts(run):
     run_until_killed_after_a_rollback(run, 6)
-    seal_as_spoiled(run, 10)  # Rank 0 does this if the driver is silent during the recovery.
+    # Rank 0 does this if the driver is silent during the recovery.
+    seal_as_spoiled(run, 10, generation=0)
     seal(run, 11, range(5, 12))
     publish(run)
     assert run.saved_steps == [4, 11] and len(run.events("rollback", "step")) == 1
@@ -122,3 +124,15 @@ def test_a_paused_driver_learns_of_the_audit_that_its_workers_have_passed(run):
     run.cluster.before_step(13, partial(run.cluster.make_wrong, 2))
     run.run()
     assert run.events("restore", "step") == [10, 10]
+
+
+@pytest.mark.parametrize(("generation", "skew", "saved"), [(0, 3600, [4]), (1, -3600, [4, 9])])
+def test_the_clock_of_rank_0_does_not_decide_whether_a_draft_predates_a_rollback(
+    run, generation, skew, saved
+):
+    run_until_killed_after_a_rollback(run, 5)
+    metrics = run.cluster.metrics
+    run.cluster.metrics = lambda step: metrics(step) | {"time": time.time() + skew}
+    seal(run, 9, range(5, 10), generation=generation)
+    publish(run)
+    assert run.saved_steps == saved
