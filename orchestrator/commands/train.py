@@ -93,7 +93,7 @@ def _run_in(
     from orchestrator.model.loading import find_model
 
     display = Display()
-    publish_as_driver(config, folder, display)
+    publish_as_driver(config, folder, display, webhook.on_event)
     model = find_model(config.model, folder.saved_metadata)
     if not folder.saved_config:
         preflight.check_model(config, model, embedded)

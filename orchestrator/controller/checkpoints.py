@@ -53,7 +53,9 @@ class CheckpointManager:
         """Takes in what workers have saved by themselves. Returns whether there was anything."""
         self._uploads.finish()
         log = self._event_log
-        return publish_drafts(self._folder, self._dir, log.display, lambda: log.tokenizer)
+        return publish_drafts(
+            self._folder, self._dir, log.display, lambda: log.tokenizer, log.on_event
+        )
 
     def has_sealed_finding(self) -> bool:
         """Returns whether rank 0 has sealed a finding of wrong numbers that is not published."""

@@ -1,5 +1,6 @@
 """This module publishes the drafts that workers have sealed while they had no driver."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -12,7 +13,7 @@ from orchestrator.record.folder import RunFolder
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, has_fields, identity_of_step
 from orchestrator.state import drafts
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, step_of
-from orchestrator.state.drafts import Seal, UnloggedLines
+from orchestrator.state.drafts import Line, Seal, UnloggedLines
 from orchestrator.state.manifest import CorruptCheckpoint, TrainState
 from orchestrator.state.save_board import BOARD, wait_for_savers
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.data.tokenizer import Tokenizer
 
 LoadTokenizer = Callable[[], "Tokenizer | None"]
+OnEvent = Callable[[Line], None]
 WAITING = "The last driver's workers are still saving. This command goes on when they have ended."
 
 
@@ -28,16 +30,18 @@ def publish_drafts(
     checkpoint_dir: LocalCheckpointDir,
     display: Display,
     tokenizer: LoadTokenizer = lambda: None,
+    on_event: OnEvent = lambda _: None,
 ) -> bool:
     """Turns each usable draft into a checkpoint. Returns whether the checkpoints have changed.
 
     The caller holds the run's lock. `tokenizer` is called only to decode answers to `log.samples`.
+    `on_event` gets the events that are logged from the seals, for `log.webhook`.
     """
     wait_for_savers(checkpoint_dir, partial(display.say, WAITING, "Waiting"))
     retry, published = checkpoint_dir.retry.call, None
     retry(partial(checkpoint_dir.discard_staging_dirs, f"{BOARD}*"))
     found = retry(partial(drafts.list_drafts, checkpoint_dir))
-    publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer))
+    publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer), on_event)
     current = {path: seal for path, seal in found.items() if not _is_stale(seal, folder)}
     spoiled = (seal for seal in current.values() if seal.is_spoiled)
     good_until = {seal.epoch: publisher.checked_step(seal) for seal in spoiled}
@@ -79,9 +83,10 @@ class _Publisher:
         saved_in: LocalCheckpointDir,
         display: Display,
         tokenizer: LoadTokenizer,
+        on_event: OnEvent,
     ) -> None:
         self._folder, self._dir = folder, saved_in
-        self._display, self._tokenizer = display, tokenizer
+        self._display, self._tokenizer, self._on_event = display, tokenizer, on_event
         config = folder.saved_config
         self._has_audits = not config or config.guard.audit_every_steps != 0
 
@@ -114,7 +119,7 @@ class _Publisher:
         good_step = self._good_step(seal)
         lines = replace(seal.lines, events=earlier).up_to(good_step)
         self._complete_logs(lines)
-        self._folder.event(**finding, good_step=good_step)
+        self._log_event(finding | {"good_step": good_step})
         self._display.say(
             f"{finding['detail']} Only the steps up to {good_step} are kept.", "Corrupt"
         )
@@ -128,6 +133,10 @@ class _Publisher:
     def _good_step(self, seal: Seal) -> int:
         return max(rollback.good_step_to_resume(self._dir, self._folder), self.checked_step(seal))
 
+    def _log_event(self, event: Line) -> None:
+        self._folder.event(**event)
+        self._on_event({"time": time.time()} | event)
+
     def _complete_logs(self, lines: UnloggedLines) -> None:
         """Appends the lines that the logs lack. The last driver may have written the first ones."""
         folder = self._folder
@@ -138,7 +147,7 @@ class _Publisher:
         events = {(event["step"], event.get("kind")) for event in folder.lines(EVENTS)}
         for event in lines.events:
             if (event["step"], event["kind"]) not in events:
-                folder.event(**event)
+                self._log_event(event)
         answered = [line["step"] for line in folder.lines(SAMPLES)]
         for line in lines.samples:
             if (not answered or line["step"] > answered[-1]) and (tokenizer := self._tokenizer()):

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.controller import replan
 from orchestrator.controller.drafts import publish_drafts
-from orchestrator.protocol.guards import StateSpoiled
+from orchestrator.protocol.guards import Miscomputed, StateSpoiled
 from orchestrator.protocol.unlogged import lines_of_metrics, lines_of_reports
 from orchestrator.record.timeline import Timeline
 from orchestrator.state import drafts
@@ -35,8 +35,8 @@ def seal(run, step, unlogged, **fields):
     drafts.seal(run.spec.checkpoint_dir, staging_dir, TrainState(step), content)
 
 
-def seal_as_spoiled(run, step, **fields):
-    lines = lines_of_reports([StateSpoiled(step, "audit", (1,))], None)
+def seal_as_spoiled(run, step, earlier=(), **fields):
+    lines = lines_of_reports([*earlier, StateSpoiled(step, "audit", (1,))], None)
     (staging_dir := run.spec.checkpoint_dir.staging_dir(step, "spoiled")).mkdir(parents=True)
     drafts.write_seal(staging_dir, Seal(1, step, lines=lines, is_spoiled=True, **fields))
 
@@ -136,3 +136,16 @@ def test_the_clock_of_rank_0_does_not_decide_whether_a_draft_predates_a_rollback
     seal(run, 9, range(5, 10), generation=generation)
     publish(run)
     assert run.saved_steps == saved
+
+
+def test_a_finding_that_is_published_from_a_seal_is_posted_to_the_webhook(run):
+    def fail_an_audit_alone():
+        seal_as_spoiled(run, 10, earlier=[Miscomputed(3, (1,))])
+        end_all_actors(run)
+
+    posted = []
+    run.controller._event_log.on_event = posted.append
+    run.cluster.before_step(9, fail_an_audit_alone)
+    run.run()
+    found = [(e["step"], e.get("good_step")) for e in posted if e["kind"] == "corruption"]
+    assert found == [(3, None), (10, 5)] and run.events("corruption", "step") == [3, 10]

@@ -7,7 +7,7 @@ from orchestrator.commands.setup import inputs
 from orchestrator.common.lock import FolderLock, Locked, is_locked
 from orchestrator.common.storage import storage_errors
 from orchestrator.config.schema import Config
-from orchestrator.controller.drafts import WAITING, publish_drafts
+from orchestrator.controller.drafts import WAITING, OnEvent, publish_drafts
 from orchestrator.protocol.lease import CLUSTER_LOCK
 from orchestrator.record.display import Display
 from orchestrator.record.folder import RunFolder
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from orchestrator.data.tokenizer import Tokenizer
 
 
-def publish_as_driver(config: Config, folder: RunFolder, display: Display) -> None:
+def publish_as_driver(
+    config: Config, folder: RunFolder, display: Display, on_event: OnEvent = lambda _: None
+) -> None:
     """Waits until the last driver's embedded cluster has ended, and publishes the run's drafts."""
     if not (saved := folder.saved_config):
         return
@@ -40,7 +42,7 @@ def publish_as_driver(config: Config, folder: RunFolder, display: Display) -> No
             pass
     checkpoint_dir = _checkpoint_dir(config, folder)
     with storage_errors(checkpoint_dir.folder):
-        publish_drafts(folder, checkpoint_dir, display, tokenizer)
+        publish_drafts(folder, checkpoint_dir, display, tokenizer, on_event)
 
 
 def publish_as_reader(config: Config, display: Display) -> None:
