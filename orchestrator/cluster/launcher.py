@@ -99,7 +99,8 @@ class DetachedLauncher(Launcher):
         self._folder.check_not_taken_over()
         self.epoch = max(int(stored or 0), self._folder.last_epoch()) + 1
         ray_internals.write_to_head(self._namespace, "epoch", b"%d" % self.epoch, None)
-        self._terms = LeaseTerms.of(self._spec, self.epoch, self._is_embedded)
+        first = int(ray_internals.read_from_head(self._namespace, "first epoch", None) or 0)
+        self._terms = LeaseTerms.of(self._spec, self.epoch, self._is_embedded, first)
         name = PurePosixPath(self._spec.config.run.dir or "").name
         self._prefix = f"orchestrator/{name}/{self._folder.run_id}_{self.epoch}"
         self._folder.fence = self._check_epoch
@@ -180,6 +181,9 @@ class DetachedLauncher(Launcher):
         self._wait_until_none(lease.SAVE_SECONDS)
         self._kill_all()
         self._owns_all = True
+        # Actors that were cut off may still save, and must not mix their shards with the new ones'.
+        ray_internals.write_to_head(self._namespace, "first epoch", b"%d" % self.epoch, None)
+        self._terms = LeaseTerms.of(self._spec, self.epoch, self._is_embedded, self.epoch)
 
     def _find(self) -> dict[str, FencedHandle]:
         actors = {}

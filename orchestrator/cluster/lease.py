@@ -36,9 +36,13 @@ class LeaseTerms:
     job_id: str  # This is Ray's id of the driver.
     timeout_s: float  # With 0, the lease lasts until Ray says that the driver has ended.
     checkpoint_dir: LocalCheckpointDir | None = None
+    first_epoch: int = 0
+    """The driver with this epoch started the first of the actors, and later ones adopted them."""
 
     @staticmethod
-    def of(spec: TrainSpec | None, epoch: int, is_embedded: bool = False) -> "LeaseTerms":
+    def of(
+        spec: TrainSpec | None, epoch: int, is_embedded: bool = False, first_epoch: int = 0
+    ) -> "LeaseTerms":
         """Returns this driver's terms. Actors without a `spec` have nothing to save or to adopt."""
         job_id = ray.get_runtime_context().get_job_id()
         if not spec:
@@ -46,7 +50,7 @@ class LeaseTerms:
         timeout_s = spec.config.elastic.orphan_timeout_s
         if timeout_s == "auto":
             timeout_s = 0 if is_embedded else DEFAULT_TIMEOUT_SECONDS
-        return LeaseTerms(epoch, job_id, timeout_s, spec.checkpoint_dir)
+        return LeaseTerms(epoch, job_id, timeout_s, spec.checkpoint_dir, first_epoch)
 
 
 class Expiry(NamedTuple):

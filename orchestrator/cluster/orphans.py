@@ -76,7 +76,7 @@ class OrphanedWorker:
         if not (checkpoint_dir and runtime and (runtime.is_training or runtime.loop)):
             return
         runtime.signal("stop")
-        with SaveBoard(checkpoint_dir, terms.epoch, WORKER) as board:
+        with SaveBoard(checkpoint_dir, terms.first_epoch, WORKER) as board:
             has_stopped = _wait_until_stopped(runtime, board, expiry) and not runtime.last_failure
             if not has_stopped:
                 _interrupt(runtime)
@@ -159,7 +159,7 @@ class OrphanedStore:
     def save(self, terms: LeaseTerms, expiry: Expiry) -> None:
         if not (checkpoint_dir := terms.checkpoint_dir) or not self._store.chunks():
             return
-        with SaveBoard(checkpoint_dir, terms.epoch, STORE) as board:
+        with SaveBoard(checkpoint_dir, terms.first_epoch, STORE) as board:
             chunks = self._store.chunks()
             recent = max(
                 (chunk.recent for chunk in chunks),

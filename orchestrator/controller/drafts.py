@@ -44,11 +44,11 @@ def publish_drafts(
     publisher = _Publisher(folder, checkpoint_dir, display, cache(tokenizer), on_event)
     current = {path: seal for path, seal in found.items() if not _is_stale(seal, folder)}
     spoiled = (seal for seal in current.values() if seal.is_spoiled)
-    good_until = {seal.epoch: publisher.checked_step(seal) for seal in spoiled}
+    good_until = [publisher.checked_step(seal) for seal in spoiled]
     for staging_dir, seal in found.items():
         if staging_dir in current and seal.is_spoiled:
             publisher.roll_back(seal)
-        elif staging_dir in current and seal.step <= good_until.get(seal.epoch, seal.step):
+        elif staging_dir in current and seal.step <= min(good_until, default=seal.step):
             published = retry(partial(publisher.publish, staging_dir, seal)) or published
         retry(partial(drafts.unseal, staging_dir))
     if published:

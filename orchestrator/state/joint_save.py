@@ -94,9 +94,11 @@ class JointSave:
         self._dir.retry.call(partial(drafts.write_whole, file, text))
 
     def _saved(self) -> tuple[int, bool]:
-        """Returns the newest saved step, and whether an actor of this epoch has sealed its last."""
+        """Returns the newest saved step, and whether an actor of this board has sealed its last."""
         seals = drafts.list_drafts(self._dir).values()
-        last = [seal.step for seal in seals if seal.epoch == self._seal.epoch and seal.reason]
+        last = [
+            seal.step for seal in seals if seal.epoch >= self._board.first_epoch and seal.reason
+        ]
         return max([0, *last, *map(step_of, self._dir.list_complete())]), bool(last)
 
     def _newest_complete(self, actors: list[str]) -> SnapshotManifest | None:

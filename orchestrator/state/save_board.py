@@ -27,7 +27,10 @@ LISTINGS_PER_SECOND = 200
 
 
 class BoardReader:
-    """This class lists the living actors of one driver's epoch, or with "*" of all epochs."""
+    """This class lists the living actors that have one first epoch, or with "*" all of them.
+
+    An adoption does not change the first epoch, so actors that it reaches too late meet the others.
+    """
 
     def __init__(self, checkpoint_dir: LocalCheckpointDir, epoch: int | Literal["*"]) -> None:
         self._dir, self._attempt = checkpoint_dir, f"{BOARD}{epoch}"
@@ -59,6 +62,7 @@ class SaveBoard(BoardReader):
 
     def __init__(self, checkpoint_dir: LocalCheckpointDir, epoch: int, kind: str) -> None:
         super().__init__(checkpoint_dir, epoch)
+        self.first_epoch = epoch
         self.name = f"{kind}-{uuid.uuid4().hex[:12]}"
         self._status: Status = "busy"
         self.folder = checkpoint_dir.staging_dir(0, self._attempt)

@@ -26,12 +26,12 @@ def run(tmp_path, monkeypatch):
     return GuardedRun(tmp_path, virtual(3), settings, preset="ddp", steps=STEPS, keep=1)
 
 
-def seal(run, step, unlogged, **fields):
+def seal(run, step, unlogged, epoch=1, **fields):
     lines = lines_of_metrics(map(run.cluster.metrics, unlogged))
     (staging_dir := run.spec.checkpoint_dir.staging_dir(step, "alone")).mkdir(parents=True)
     (staging_dir / METADATA).write_text("intact")
     fields.setdefault("generation", run.cluster.generation)
-    content = Seal(1, reason="no driver had answered", lines=lines, **fields)
+    content = Seal(epoch, reason="no driver had answered", lines=lines, **fields)
     drafts.seal(run.spec.checkpoint_dir, staging_dir, TrainState(step), content)
 
 
@@ -149,3 +149,12 @@ def test_a_finding_that_is_published_from_a_seal_is_posted_to_the_webhook(run):
     run.run()
     found = [(e["step"], e.get("good_step")) for e in posted if e["kind"] == "corruption"]
     assert found == [(3, None), (10, 5)] and run.events("corruption", "step") == [3, 10]
+
+
+def test_a_finding_holds_for_actors_that_a_new_driver_has_reached_before_they_saved(run):
+    run.cluster.before_step(7, die)
+    with pytest.raises(SystemExit):
+        run.run()
+    seal_as_spoiled(run, 10, checked_step=5), seal(run, 11, range(7, 12), epoch=2)
+    publish(run)
+    assert run.saved_steps == [4]
