@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from math import inf
@@ -91,6 +92,9 @@ class DetachedLauncher(Launcher):
         self._owns_all = self._is_taken_over = False
         self._checked_at = -inf
         self._done = threading.Event()
+        self.on_head_silent: Callable[[bool], None] = lambda _: None
+        """A thread calls this with True if the head seems lost, and with False once it is back."""
+        self._head_silent_seconds = 0.0
         self._thread = threading.Thread(target=self._renew_until_done, daemon=True)
 
     def __enter__(self) -> Self:
@@ -105,6 +109,7 @@ class DetachedLauncher(Launcher):
         self._prefix = f"orchestrator/{name}/{self._folder.run_id}_{self.epoch}"
         self._folder.fence = self._check_epoch
         self._thread.start()
+        threading.Thread(target=self._watch_head, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -231,7 +236,7 @@ class DetachedLauncher(Launcher):
                 self._checked_at = time.monotonic()
             else:
                 self._is_taken_over |= int(stored or 0) > self.epoch
-                self._checked_at = asked_at
+                self._checked_at, self._head_silent_seconds = asked_at, 0.0
         if self._is_taken_over:
             raise TakenOver(self._folder.uri)
 
@@ -241,6 +246,14 @@ class DetachedLauncher(Launcher):
             while not self._done.wait(lease.TICK_SECONDS):
                 self._renew_idle_actors()
                 self._check_epoch(lease.RENEW_SECONDS)
+
+    def _watch_head(self) -> None:
+        """Runs on its own thread, because a call to a lost head can outlast its timeout."""
+        was_silent = False
+        while not self._done.wait(lease.TICK_SECONDS) and not self._is_taken_over:
+            self._head_silent_seconds += lease.TICK_SECONDS  # A pause of this process is left out.
+            if was_silent != (self._head_silent_seconds >= lease.HEAD_LOST_SECONDS):
+                self.on_head_silent(was_silent := not was_silent)
 
     def _renew_idle_actors(self) -> None:
         """Calls each actor that has had no call lately, unless its last renewal is unanswered."""

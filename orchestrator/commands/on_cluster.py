@@ -38,6 +38,7 @@ def train_on_cluster(
         only_new_objects_collected(),
     ):
         log.epoch, timeout_s = actors.epoch, config.elastic.hang_timeout_s
+        actors.on_head_silent = controller.note_head_silent
         pool = WorkerPool(spec, actors)
         profiler = HardwareProfiler(pool, even_loopback=False)
         found = take_over(actors, pool, profiler, timeout_s, say)

@@ -27,6 +27,7 @@ class Inbox:
     def __init__(self) -> None:
         self.is_stop_asked = False
         self.waiting = ""  # The controller says here what the run waits for, if anything.
+        self.head_problem = ""  # This replaces `waiting`, as a lost head blocks the controller.
         self._answers: dict[str, Answer] = {}
         self._new_saves: list[str] = []
         self._taken_saves: list[str] = []
@@ -71,7 +72,8 @@ class Inbox:
             self._folder.reclaim()  # This raises if the folder now belongs to another driver.
             self._read_requests()
             with self._lock:
-                new = replace(self._file, waiting=self.waiting, answers=dict(self._answers))
+                waiting = self.head_problem or self.waiting
+                new = replace(self._file, waiting=waiting, answers=dict(self._answers))
             if new != self._file or abs(time.time() - new.time) >= REWRITE_SECONDS:
                 (new := replace(new, time=time.time())).write(self._folder.uri)
                 self._file = new

@@ -94,6 +94,12 @@ class TrainController:
         self.handle(self.checkpoints.describe_damage(corruption))
         self._raise_if_failed()
 
+    def note_head_silent(self, is_silent: bool) -> None:
+        """Tells the terminal and `status` about Ray's head. Any thread may call this."""
+        message = watchers.HEAD_SILENT if is_silent else "Ray's head answers again."
+        self._event_log.display.say(message, "Cluster")
+        self._stop.inbox.head_problem = message if is_silent else ""
+
     def handle(self, event: events.Event) -> None:
         self.state, todo = decide(self.state, event, self._clock.now())
         if self.state.snapshot_step is None:

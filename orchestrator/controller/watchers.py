@@ -10,6 +10,10 @@ NO_ROOM = (
     "Snapshots have stopped, because the new plan has no room for them. Until a plan has, a "
     "failure goes back to the last checkpoint."
 )
+HEAD_SILENT = (
+    "Ray's head does not answer, and if that lasts the workers save and exit and this command ends "
+    "within about a minute, so start it again on a working cluster."
+)
 
 
 def after_event(run: Transition, event: events.Event, before: ControllerState) -> None:

@@ -1,5 +1,6 @@
 """A driver's launcher and its collector of logs meet a lost head, a lost node or expired leases."""
 
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -7,6 +8,9 @@ import pytest
 import ray
 
 from orchestrator.cluster import launcher, lease, orphans, ray_internals
+from orchestrator.record.folder import RunFolder
+from orchestrator.record.status import read_status
+from tests.support.drivers import wait_until
 from tests.support.fake_cluster import FakeRun
 
 
@@ -38,3 +42,22 @@ def test_actors_save_on_one_board_whichever_of_their_drivers_they_last_heard(
         store.save(terms_of_next_driver(starts_new_actors=starts_new_actors), lease.Expiry("test"))
     first, second, third, of_new_actors = (board.folder for board in boards)
     assert first == second == third != of_new_actors
+
+
+def test_a_driver_says_that_its_head_is_lost_and_so_does_status(tmp_path, head, monkeypatch):
+    monkeypatch.setattr(lease, "HEAD_LOST_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "TICK_SECONDS", 0.01)
+    run, answers = FakeRun(tmp_path, []), threading.Event()
+    driver = launcher.DetachedLauncher(run.spec, run.folder, "", is_embedded=False)
+    driver.on_head_silent = run.controller.note_head_silent
+    with RunFolder.open(str(tmp_path)) as folder, run.stop.inbox.serving(folder), driver:
+        # A call to a lost head can outlast its timeout.
+        monkeypatch.setattr(ray_internals, "read_from_head", lambda *_: answers.wait() and None)
+        try:
+            wait_until(lambda: read_status(tmp_path).state == "waiting", "status shows it", 10)
+            assert "Ray's head does not answer" in (detail := read_status(tmp_path).detail)
+            assert detail in run.display.text
+        finally:
+            answers.set()
+        wait_until(lambda: read_status(tmp_path).state == "running", "the head is back")
