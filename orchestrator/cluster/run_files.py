@@ -7,7 +7,7 @@ whatever is new in each outbox. The files belong to the node, so they outlive a 
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
@@ -16,11 +16,11 @@ from typing import NamedTuple
 import ray
 
 from orchestrator.cluster import ray_internals
-from orchestrator.cluster.actors import on_node, results_by
+from orchestrator.cluster.actors import finished, on_node, results_by
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.result import RunFailed
 
-INTERVAL_SECONDS, READ_TIMEOUT_SECONDS = 10, 10
+INTERVAL_SECONDS, READ_TIMEOUT_SECONDS, POLL_SECONDS = 10, 10, 0.2
 READ_BYTES = 16 * 2**20
 
 
@@ -71,6 +71,8 @@ _read_on_node = ray.remote(max_retries=0)(_read_new)
 class FileCollector:
     def __init__(self) -> None:
         self.token = uuid.uuid4().hex[:6]
+        self.lost_nodes: Callable[[], Set[str]] = frozenset
+        """No read waits for these nodes, which Ray may still list as alive."""
         self._due: set[str] = set()
         self._copied: dict[str, dict[str, int]] = defaultdict(dict)
 
@@ -99,7 +101,11 @@ class FileCollector:
         args = {node: (self.token, node, self._copied[node]) for node in nodes}
         calls = {n: _read_on_node.options(**on_node(n)).remote(*args[n]) for n in nodes - local}
         answers = {node: _read_new(*args[node]) for node in local}
-        return answers | results_by(calls, monotonic() + READ_TIMEOUT_SECONDS)
+        deadline = monotonic() + READ_TIMEOUT_SECONDS
+        while (awaited := calls.keys() - self.lost_nodes()) and monotonic() < deadline:
+            if len(finished({n: calls[n] for n in awaited}, POLL_SECONDS)) == len(awaited):
+                break
+        return answers | results_by(calls, 0)
 
     @contextmanager
     def copying_to(self, folder: RunFolder, active: Callable[[], Iterable[str]]) -> Iterator[None]:

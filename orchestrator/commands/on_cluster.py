@@ -46,6 +46,7 @@ def train_on_cluster(
             if controller.checkpoints.publish_drafts() or found.has_retired:
                 controller.state, _ = state_to_resume(spec, log.folder, log.display, Clock().now())
             spec.checkpoint_dir.discard_staging_dirs()  # A killed driver may have left some.
+        pool.files.lost_nodes = lambda: controller.state.health.lost_nodes.difference(pool.count())
         paths = [marker, *shared_paths(spec)]
         discovery = NodeDiscovery(config, paths, profiler.profile, pool.synced_dirs)
         with (

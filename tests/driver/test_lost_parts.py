@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import ray
 
-from orchestrator.cluster import launcher, lease, orphans, ray_internals
+from orchestrator.cluster import launcher, lease, orphans, ray_internals, run_files
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.status import read_status
 from tests.support.drivers import wait_until
@@ -61,3 +61,26 @@ def test_a_driver_says_that_its_head_is_lost_and_so_does_status(tmp_path, head, 
         finally:
             answers.set()
         wait_until(lambda: read_status(tmp_path).state == "running", "the head is back")
+
+
+def test_the_logs_of_a_node_are_not_waited_for_once_it_is_lost(tmp_path, monkeypatch):
+    waited, lost = [], set()
+
+    def wait(calls, num_returns, timeout):
+        """The node `b` never answers, and the controller notices that during the first wait."""
+        if "b" in calls:
+            waited.append(timeout)
+            lost.add("b")
+        return [call for call in calls if call != "b"], []
+
+    task = SimpleNamespace(remote=lambda _token, node, _copied: node)
+    monkeypatch.setattr(run_files, "_read_on_node", Mock(options=lambda **_: task))
+    monkeypatch.setattr(run_files, "on_node", lambda _: {})
+    monkeypatch.setattr(ray_internals, "session_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(ray, "wait", wait)
+    monkeypatch.setattr(ray, "get", lambda node: [run_files.Block(node, node, 0, b"last words")])
+    collector = run_files.FileCollector()
+    collector.lost_nodes = lambda: lost
+    collector.collect(tmp_path, ["a", "b"])
+    collector.collect(tmp_path)
+    assert (tmp_path / "a").read_text() == "last words" and 0 < sum(waited) < 1
