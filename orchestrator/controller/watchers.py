@@ -11,8 +11,8 @@ NO_ROOM = (
     "failure goes back to the last checkpoint."
 )
 HEAD_SILENT = (
-    "Ray's head does not answer, and if that lasts the workers save and exit and this command ends "
-    "within about a minute, so start it again on a working cluster."
+    "Ray's head does not answer. If that lasts, the workers save and exit, and this command ends "
+    "within about a minute. Then run it again on a working cluster."
 )
 
 

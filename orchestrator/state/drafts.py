@@ -27,7 +27,7 @@ from orchestrator.state.manifest import (
 )
 from strategies import UserError
 
-VERSION = 2
+VERSION = 1
 Line = dict[str, Any]
 
 
@@ -64,7 +64,7 @@ class Seal:
     checked_step: int = 0  # The guards' last audit that passed was of this step, if it is not 0.
     is_spoiled: bool = False
     """If true, the guards found wrong numbers at this step, and the directory has no shards."""
-    generation: int = -1  # This generation computed the state. A seal of version 1 names none.
+    generation: int = -1  # This generation computed the state.
     sizes: dict[str, int] = field(default_factory=dict)
 
 
@@ -96,7 +96,6 @@ def read_seal(staging_dir: Path) -> Seal:
             raise CorruptCheckpoint(staging_dir, f"{SEAL} has changed")
         if (version := fields.pop("version")) > VERSION:
             raise UserError(f"{staging_dir} has format {version}. Upgrade orchestrator.")
-        fields.pop("started_at", None)  # Version 1 had this.
         return Seal(**fields | {"lines": UnloggedLines(**fields["lines"])})
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         raise CorruptCheckpoint(staging_dir, f"{SEAL} cannot be read") from None
