@@ -152,7 +152,14 @@ def test_a_checkpoint_that_was_set_aside_is_not_the_last_one(back, expected):
     assert (found.checkpoint_step, found.checkpoint) == expected
 
 
-@pytest.mark.parametrize("release", sorted(path.name for path in RELEASED.iterdir()))
+def test_a_released_run_whose_driver_was_killed_is_dead():
+    folder = RELEASED / "fifth" / "run"
+    before, found = files_of(folder), status(folder)
+    assert (found.state, found.step) == ("dead", read_lines(folder / "metrics.jsonl")[-1]["step"])
+    assert main(["stop", f"run.dir={folder}"]) == 1 and files_of(folder) == before
+
+
+@pytest.mark.parametrize("release", ["first", "second", "third", "fourth"])
 def test_released_runs(release, capsys):
     folder = RELEASED / release / "run"
     before, found = files_of(folder), status(folder)
