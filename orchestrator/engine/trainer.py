@@ -101,6 +101,7 @@ class Trainer:
         frozen = [w for stage in self.stages for w in stage.weights if w in stage.frozen_base]
         self.optimizer = build_optimizer(spec.optimizer, trained, config.optim, self._allocator)
         self.param_states = self.optimizer.params
+        self.frozen_weights = frozen
         self._frozen_shards = [shard for weight in frozen for shard in frozen_shards(weight)]
         self.stager = HostStager(grid.device, offloaded=offloaded)
         if not offloaded:

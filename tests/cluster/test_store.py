@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import AutoModelForCausalLM
 
 from orchestrator.common.storage import as_path, scratch_dir
-from tests.support.drivers import Undisturbed, curve, driver, events, lines_of
+from tests.support.drivers import ACTORS, Undisturbed, curve, driver, events, lines_of, title_of
 from tests.support.reference import assert_same_weights
 from tests.support.s3 import serving_s3
 
@@ -59,6 +59,12 @@ def test_a_run_outlives_an_outage_and_then_its_cluster_and_its_disk(store, tmp_p
         store.start()
         run.until(lambda: events(local, "checkpoint")[-1]["step"] > during, "a later checkpoint")
         assert events(local, "failure") == []
+        # The actors die with the driver, as on a lost machine. Otherwise they would save a draft.
+        actors = [p for p in run.descendants() if title_of(p).startswith(ACTORS)]
+        assert actors
+        run.process.send_signal(signal.SIGSTOP)
+        for actor in actors:
+            actor.kill()
         run.process.send_signal(signal.SIGKILL)
     shutil.rmtree(tmp_path / "first")
 

@@ -10,7 +10,7 @@ from ray.autoscaler._private.util import validate_config
 
 from orchestrator import load_config
 from orchestrator.cli.main import main
-from orchestrator.commands import autotune, train
+from orchestrator.commands import autotune, on_cluster
 from orchestrator.commands.setup import train_spec
 from orchestrator.data.tokens.cache import TokenCacheSpec
 from orchestrator.record.folder import RunFolder
@@ -70,7 +70,7 @@ def test_ctrl_c_while_the_cluster_starts_keeps_the_tokens(words, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    for command in (train, autotune):
+    for command in (on_cluster, autotune):
         monkeypatch.setattr(command, "connect", interrupted)
     Path("a.txt").write_text("Some text. " * 50)
     words = [*words, "data.path=a.txt", "strategy=ddp", "cluster.device=cpu"]

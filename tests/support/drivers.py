@@ -20,6 +20,7 @@ from tests.support.reference import assert_same_curve, assert_same_weights
 from tests.support.runs import SETTINGS, Run, layout, random_rows
 
 TIMEOUT_SECONDS = 300
+ACTORS = "ray::Worker", "ray::SnapshotStoreActor", "ray::GpuRequestActor"
 
 
 def wait_until(condition, what, seconds=TIMEOUT_SECONDS, pause=0.15):
@@ -62,6 +63,12 @@ def addresses_of(processes):
                 if end
             }
     return found
+
+
+def title_of(process):
+    with suppress(psutil.Error):
+        return "".join(process.cmdline()[:1])
+    return ""
 
 
 def is_alive(process):

@@ -11,13 +11,12 @@ from typing import Any
 import psutil
 
 from orchestrator.cluster.embedded import EmbeddedCluster
-from tests.support.drivers import driver, events, is_alive, lines_of, wait_until
+from tests.support.drivers import ACTORS, driver, events, is_alive, lines_of, title_of, wait_until
 from tests.support.fork_server import descendants
 from tests.support.hosts import HostCluster
 
 MAX_NODES, MAX_GPUS = 3, 4
 HANG_SECONDS = 120
-ACTORS = "ray::Worker", "ray::SnapshotStoreActor", "ray::GpuRequestActor"
 
 
 class FaultInjector:
@@ -109,14 +108,9 @@ class FaultInjector:
         """Returns the cluster's processes, including any that the tests' fork server runs."""
         return descendants(self.cluster.processes()[0].ppid())
 
-    def processes(self, title: str = "") -> list[psutil.Process]:
+    def processes(self, title: str | tuple[str, ...]) -> list[psutil.Process]:
         """Returns the processes of this cluster whose title begins with `title`."""
-        found = []
-        for process in self.all_processes():
-            with suppress(psutil.Error):
-                if "".join(process.cmdline()[:1]).startswith(title) and is_alive(process):
-                    found.append(process)
-        return found
+        return [p for p in self.all_processes() if title_of(p).startswith(title) and is_alive(p)]
 
     def phase(self) -> str:
         """Returns what the run is doing: start-up, recovery, save or step."""
@@ -180,7 +174,7 @@ class FaultInjector:
     def kill_head(self) -> bool:
         """Kills Ray's head and the driver. The command goes on, on a new cluster of that size."""
         self.make_repairs(at_once=True)
-        for actor in self._actors():  # No one is left to kill a frozen process.
+        for actor in self.processes(ACTORS):  # No one is left to kill a frozen process.
             with suppress(psutil.NoSuchProcess):
                 if actor.status() == psutil.STATUS_STOPPED:
                     actor.kill()
@@ -192,11 +186,8 @@ class FaultInjector:
         self._start()
         return True
 
-    def _actors(self) -> list[psutil.Process]:
-        return [process for title in ACTORS for process in self.processes(title)]
-
     def wait_for_actors_to_end(self) -> None:
-        wait_until(lambda: not self._actors(), "the actors to end", 90, pause=0.3)
+        wait_until(lambda: not self.processes(ACTORS), "the actors to end", 90, pause=0.3)
 
     def kill_node(self) -> bool:
         """Kills a node. If it was the last one, another is added."""
@@ -257,7 +248,7 @@ class FaultInjector:
         if list(self.folder.glob("checkpoints/.draft-*/seal.json")):  # That one would be read.
             return False
         self._kill_driver()
-        for actor in self._actors():
+        for actor in self.processes(ACTORS):
             with suppress(psutil.NoSuchProcess):
                 actor.kill()
         newest = max(self.folder.glob("checkpoints/step-*"))

@@ -91,7 +91,7 @@ def _shards(trainer: Trainer) -> Iterator[tuple[_Copies, TensorShard]]:
     for shard in trainer.state_shards():  # This releases each shard that is offloaded to disk.
         if copies := trained.get((shard.name, shard.offset)):
             yield copies, shard
-    for weight in chain.from_iterable(stage.frozen_base for stage in trainer.stages):
+    for weight in trainer.frozen_weights:
         for piece, shard in zip(weight.pieces, frozen_shards(weight), strict=True):
             # A frozen shard is equal on every rank that has it, but does not record its replicas.
             if grid["world"].size > 1:
