@@ -3,7 +3,7 @@
 Three are of the same run, at step 2. `first` was stopped. `second` is done, and has checksums and
 the token cache's version 2. `third` has version 3, for its rows and for a `data.eval_path`.
 `fourth` has adapters on experts, a new token, a module that is trained whole, samples and a best
-step. The driver of `fifth` was killed after step 3, and its workers sealed a draft of step 7.
+step. The driver of `fifth` was killed after step 3, and its workers sealed a draft of step 8.
 """
 
 import json
@@ -77,6 +77,6 @@ def test_a_sealed_draft_is_published_and_resumed(tmp_path):
     in_one_process = [5.547542, 5.518327, 5.510847]
     assert losses[6:] == pytest.approx(in_one_process, abs=1e-5)
     events = lines_of(folder / "events.jsonl")
-    assert [event["step"] for event in events if event["kind"] == "restore"] == [7]
+    assert [event["step"] for event in events if event["kind"] == "restore"] == [8]
     manifest = json.loads((folder / "checkpoints/step-00000009/checkpoint.json").read_text())
     assert len(manifest["spike_window"]["log_losses"]) == 9
