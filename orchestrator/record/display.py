@@ -1,6 +1,7 @@
 """This module prints a run's progress: a progress bar on a terminal, and plain lines elsewhere."""
 
 import errno
+import math
 import os
 import sys
 import time
@@ -140,7 +141,8 @@ class Display:
             stats += f"  {clock} left"
         if "eval_loss" in metrics:
             self.say(f"{count}  {held_out_losses(metrics)}")
-        if metrics.get("skipped"):
+        # A step that `guard.spikes` has skipped gets its own message, from the `spike` event.
+        if metrics.get("skipped") and not math.isfinite(metrics["grad_norm"]):
             self.say(f"Step {step} was skipped, because its gradient was not finite.")
         if self._is_live:
             bar = self._bar or self._start_bar(steps)
