@@ -108,7 +108,8 @@ class _Publisher:
         self._complete_logs(seal.lines)  # metrics.jsonl must have every step that a checkpoint has.
         state = replace(state, good_step=self._good_step(seal) if self._has_audits else None)
         path = replace(self._dir, base_seed=base_seed).commit(staging_dir, state)
-        detail = "The workers saved it without a driver" + (seal.reason and f", as {seal.reason}")
+        reason = seal.reason and f", as {seal.reason}"
+        detail = f"The workers saved this step without a driver{reason}"
         self._folder.event(state.step, "checkpoint", path=str(path), detail=f"{detail}.")
         self._folder.upload()
         return state
