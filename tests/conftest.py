@@ -31,6 +31,13 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """An unclosed file or socket then fails the module that leaked it, and not a later test."""
+    yield
+    gc.collect()
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     from tests.support.runs import save_model

@@ -34,6 +34,9 @@ class LinkEndpoint:
         self._server = await asyncio.start_server(self._echo, ip, 0, backlog=LISTEN_BACKLOG)
         return ip, self._server.sockets[0].getsockname()[1]
 
+    def close(self) -> None:
+        self._server.close()
+
     async def unreachable(self, peers: Mapping[str, Address]) -> frozenset[str]:
         """Tries all peers at the same time, and returns the names of those that do not answer."""
         slowdown = max(len(peers) / PEERS_PER_TIMEOUT, 1)

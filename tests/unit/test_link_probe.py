@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from threading import Thread
 
 import pytest
@@ -22,7 +22,10 @@ def test_an_endpoint_probes_300_peers_and_counts_only_those_with_its_secret(monk
         peers = {str(n): LinkEndpoint(b"ours") for n in range(300)}
         peers["stranger"] = LinkEndpoint(b"another run's")
         addresses = {name: await peer.listen("127.0.0.1") for name, peer in peers.items()}
-        return await peers["0"].unreachable(addresses)
+        with ExitStack() as stack:
+            for peer in peers.values():
+                stack.callback(peer.close)
+            return await peers["0"].unreachable(addresses)
 
     assert asyncio.run(probe()) == {"stranger"}
 
@@ -33,7 +36,8 @@ def test_an_endpoint_with_more_peers_gives_each_attempt_more_time(monkeypatch):
 
     async def probe():
         address = await (endpoint := LinkEndpoint(b"ours")).listen("127.0.0.1")
-        return await endpoint.unreachable(dict.fromkeys("abcdef", address))
+        with closing(endpoint):
+            return await endpoint.unreachable(dict.fromkeys("abcdef", address))
 
     assert asyncio.run(probe()) == set()
 
@@ -82,6 +86,8 @@ def test_a_probe_tells_faults_that_stop_a_run_from_those_that_slow_it(network):
             return {name: call.result() for name, call in calls.items()}
 
         addresses = on_all(lambda name: endpoints[name].listen(hosts[name].address))
+        for name, loop in loops.items():
+            stack.callback(loop.call_soon_threadsafe, endpoints[name].close)
         assert on_all(lambda name: endpoints[name].unreachable(addresses)) == {
             "good": {"cut", "small"},
             "slow": {"small"},
