@@ -50,6 +50,7 @@ def main() -> None:
             run = Contender.named(name, Path(root), SAVE_EVERY)
             with run.training(cluster):
                 found[name] = [cost_of_killing(run, kill) for kill in range(args.kills)]
+            print(f"{TITLES[name]}: {median(found[name]):.2f} s", flush=True)
             assert all(event["source"] == "memory" for event in events(run.folder, "restore"))
     peers = [name for name in ("checkpoints", "torchft") if name in found]
     rows = [
