@@ -1,75 +1,89 @@
 """Kills a worker each minute, and counts the steps that are kept: `python -m benchmarks.kills`.
 
-Each contender trains the `tiny` Llama on 4 workers, on its own cluster of 2 nodes. The same run
-trains undisturbed before and after the kills, so that a drift in the machine's speed cancels out.
-The share is the rate of kept steps during the kills, divided by the undisturbed rate.
+Each contender trains the `tiny` Llama on 4 workers, on its own cluster of 2 nodes. The share is the
+number of steps that were kept, divided by the number that an undisturbed run would have made. A
+shared machine's speed drifts, so the undisturbed rate is measured in the last seconds of every
+minute, when all workers are back. As a check, it is also measured before the first kill.
 """
 
 import argparse
+import os
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks import contenders
 from benchmarks.contenders import SECONDS_BETWEEN_FAULTS, TITLES, WORKERS, Contender
 from benchmarks.harness import print_table
+from tests.support import fork_server
 
-SETTLING_STEPS = 30
-
-
-def undisturbed(run: Contender, seconds: float) -> tuple[float, float]:
-    run.wait_for_all_workers(SETTLING_STEPS)
-    began = time.time()
-    time.sleep(seconds)
-    return began, time.time()
+SETTLING_STEPS, CALM_SECONDS = 30, 20
+Period = tuple[float, float]
 
 
-def disturbed(run: Contender, minutes: int) -> tuple[float, float]:
-    """Kills a worker early in each minute, so that the whole cost of the last kill is counted."""
+def kill_each_minute(run: Contender, minutes: int) -> list[float]:
+    """Kills a worker early in each minute. Returns the start of each minute, and the last's end."""
     draw, began = random.Random(0), time.time()
-    for minute in range(minutes):
-        at = began + minute * SECONDS_BETWEEN_FAULTS + draw.uniform(1, 10)
-        time.sleep(max(at - time.time(), 0))
+    marks = [began + minute * SECONDS_BETWEEN_FAULTS for minute in range(minutes + 1)]
+    for minute, mark in enumerate(marks[:-1]):
+        time.sleep(max(mark + draw.uniform(1, 5) - time.time(), 0))
         run.kill_worker(minute)
-    time.sleep(began + minutes * SECONDS_BETWEEN_FAULTS - time.time())
-    return began, time.time()
+    time.sleep(marks[-1] - time.time())
+    return marks
 
 
-def measure(name: str, root: Path, minutes: int, calm_seconds: float) -> list[Any]:
+def undisturbed_rate(run: Contender, period: Period) -> float:
+    """Counts the steps that were made, because the next kill may undo the last ones."""
+    made, _ = run.steps_between(*period)
+    return len(made) / (period[1] - period[0])
+
+
+def is_whole(run: Contender, period: Period) -> bool:
+    """Returns whether all workers were training when the period began, and until its end."""
+    made, _ = run.steps_between(period[0] - 1, period[1])
+    return bool(made) and made[0]["time"] < period[0] and {m["gpus"] for m in made} == {WORKERS}
+
+
+def measure(name: str, root: Path, minutes: int) -> list[Any]:
     with contenders.two_nodes() as cluster:
         every = contenders.best_interval(root, cluster, WORKERS) if name == "checkpoints" else 0
         run = Contender.named(name, root, every)
         with run.training(cluster):
-            before, during = undisturbed(run, calm_seconds), disturbed(run, minutes)
-            after = undisturbed(run, calm_seconds)
-    # The first kill undoes a few undisturbed steps, so all steps that were made count there.
-    rates = [len(run.steps_between(*calm)[0]) / (calm[1] - calm[0]) for calm in (before, after)]
-    made, kept = run.steps_between(*during)
+            run.wait_for_all_workers(SETTLING_STEPS)
+            time.sleep(CALM_SECONDS)
+            began, *ends = kill_each_minute(run, minutes)
+    before = began - CALM_SECONDS, began
+    calm = [period for end in ends if is_whole(run, period := (end - CALM_SECONDS, end))]
+    rate = fmean(undisturbed_rate(run, period) for period in calm or [before])
+    made, kept = run.steps_between(began, ends[-1])
     reached = max(line["step"] for line in run.steps_between(*before)[0])
-    new = sum(line["step"] > reached for line in kept)
-    expected = sum(rates) / 2 * (during[1] - during[0])
+    new, expected = sum(line["step"] > reached for line in kept), rate * (ends[-1] - began)
     title = TITLES[name] + (f", saving every {every} steps" if every else "")
-    speeds = " and ".join(f"{rate:.2f}" for rate in rates)
-    return [title, f"{new / expected:.1%}", f"{new:,}", f"{expected:,.0f}", len(made) - new, speeds]
+    rates = f"{rate:.2f}", len(calm), f"{undisturbed_rate(run, before):.2f}"
+    return [title, f"{new / expected:.1%}", f"{new:,}", len(made) - new, *rates]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=20)
-    parser.add_argument("--calm-seconds", type=float, default=90)
+    parser.add_argument(
+        "--forked", action="store_true", help="fork new workers from one that has imported torch"
+    )
     contenders.add_choice(parser)
     args = parser.parse_args()
     names = contenders.that_can_run(args.only)
-
-    def rows(root: Path) -> Iterator[list[Any]]:
-        return (measure(name, root, args.minutes, args.calm_seconds) for name in names)
-
-    header = ["", "Share", "Steps kept", "Undisturbed", "Redone", "Steps/s before and after"]
-    with tempfile.TemporaryDirectory() as folder:
-        print_table(f"A kill a minute for {args.minutes} minutes", header, rows(Path(folder)))
+    header = ["", "Share", "Steps kept", "Redone", "Undisturbed steps/s", "Minutes with that rate"]
+    header += ["Steps/s before the kills"]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if args.forked:
+            os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
+            stack.enter_context(fork_server.serving())
+        rows = (measure(name, Path(folder), args.minutes) for name in names)
+        print_table(f"A kill a minute for {args.minutes} minutes", header, rows)
 
 
 if __name__ == "__main__":
