@@ -7,12 +7,17 @@ linear near 0, and allows the negative values that a custom loss may have.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 WINDOW_STEPS, MIN_STEPS = 128, 3
-DEVIATIONS = 8  # A spike is at least this many standard deviations above the window's mean.
+LOSS_LEVEL_STEPS = 8
+"""The usual loss is the mean of only this many steps, because the loss may be falling steeply."""
+DEVIATIONS = 8  # A spike is at least this many standard deviations above the usual value.
+MEAN_GAP = 2 / math.sqrt(math.pi)  # Two normal samples are on average this many deviations apart.
 MIN_LOSS_RISE, MIN_NORM_RISE = math.log(1.2), math.log(16)
-"""A spike is also at least this far above the mean. With small batches, a healthy run has single
+"""A spike is also at least this far above it. With small batches, a healthy run has single
 steps whose norm is ten times the usual one."""
 SHORT_WINDOW_MARGIN = 8  # This is divided by the window's length, and added to the margin.
 MAX_MARGIN = math.log(1000)  # Without this, one spike in a short window would hide all others.
@@ -54,17 +59,21 @@ class SpikeWindow:
         return SpikeWindow(losses[-WINDOW_STEPS:], norms[-WINDOW_STEPS:], streak)
 
     def _clipped(self, log_loss: float, log_norm: float) -> tuple[float, float]:
-        limits = _limit(self.log_losses, MIN_LOSS_RISE), _limit(self.log_norms, MIN_NORM_RISE)
-        return min(log_loss, limits[0]), min(log_norm, limits[1])
+        loss_limit = _limit(self.log_losses, LOSS_LEVEL_STEPS, MIN_LOSS_RISE)
+        norm_limit = _limit(self.log_norms, WINDOW_STEPS, MIN_NORM_RISE)
+        return min(log_loss, loss_limit), min(log_norm, norm_limit)
 
 
-def _limit(values: Sequence[float], min_rise: float) -> float:
-    """Returns the highest value that is no spike. The `statistics` module would be far slower."""
+def _limit(values: Sequence[float], level_steps: int, min_rise: float) -> float:
+    """Returns the highest value that is no spike.
+
+    The deviation is estimated from the gaps between consecutive steps, which a trend hardly widens.
+    """
     if (count := len(values)) < MIN_STEPS:
         return math.inf
-    mean = sum(values) / count
-    spread = math.dist(values, [mean] * count) / math.sqrt(count)
-    return mean + min(max(DEVIATIONS * spread, min_rise) + SHORT_WINDOW_MARGIN / count, MAX_MARGIN)
+    deviation = fmean([abs(a - b) for a, b in pairwise(values)]) / MEAN_GAP
+    margin = max(DEVIATIONS * deviation, min_rise) + SHORT_WINDOW_MARGIN / count
+    return fmean(values[-level_steps:]) + min(margin, MAX_MARGIN)
 
 
 def _logarithms(loss: float, norm: float) -> tuple[float, float]:

@@ -40,6 +40,14 @@ def test_a_high_loss_or_norm_is_a_spike(spike):
     assert spikes_in([*noisy(200), spike, *noisy(9)])[0] == [200]
 
 
+@pytest.mark.parametrize("index", [25, 60, 110])
+def test_a_spike_is_found_while_the_loss_falls_steeply(index):
+    steps = [(loss * (0.2 + 4 * 0.9**i), norm) for i, (loss, norm) in enumerate(noisy(200))]
+    assert spikes_in(steps)[0] == []
+    steps[index] = (steps[0][0] / 2, 1.0)  # This is far below the window's first losses.
+    assert spikes_in(steps)[0] == [index]
+
+
 def test_a_fall_is_no_spike_and_a_step_without_targets_does_not_count():
     window = spikes_in(noisy(200))[1]
     assert not window.is_spike(0.1, 0.01) and window.after(0.0, 0.0) == window
