@@ -23,8 +23,9 @@ from transformers import AutoConfig
 from benchmarks.harness import print_table
 from orchestrator import load_config
 from orchestrator.commands.setup.workload import workload
-from orchestrator.engine import trainer
+from orchestrator.engine import rank_model
 from orchestrator.engine.fallback import Fallback
+from orchestrator.engine.trainer import ControlFlags, Trainer
 from orchestrator.planner.estimate import Estimate
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.placement import pools
@@ -135,9 +136,9 @@ def prepared(case: Case, folder: Path) -> tuple[TrainSpec, Estimate]:
 
 
 def _real_peak(grid: ParallelDims, spec: TrainSpec) -> float:
-    rank = trainer.Trainer(spec, grid)
+    rank = Trainer(spec, grid)
     rank.restore(None)
-    return max(rank.step(trainer.ControlFlags())[0]["peak_memory_gib"] for _ in range(2)) * 2**30
+    return max(rank.step(ControlFlags())[0]["peak_memory_gib"] for _ in range(2)) * 2**30
 
 
 def real_peak(spec: TrainSpec, chosen: Layout) -> float:
@@ -158,7 +159,7 @@ def fake_peak(spec: TrainSpec, chosen: Layout) -> float:
 def _fake_peak(grid: ParallelDims, spec: TrainSpec) -> float:
     """Runs a step without its optimizer update, which allocates nothing, and returns the peak."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
-    compose = trainer.compose
+    compose = rank_model.compose
 
     def with_fake_store(
         config: Any, grid: ParallelDims, dtype: Any, store: StateAllocator, *rest: Any
@@ -174,8 +175,8 @@ def _fake_peak(grid: ParallelDims, spec: TrainSpec) -> float:
 
     # The fake process group leaves garbage where the ranks would tell each other of failed kernels.
     no_failures = patch.object(Fallback, "share_failures")
-    with patch.object(trainer, "compose", with_fake_store), no_failures:
-        rank = trainer.Trainer(spec, grid)
+    with patch.object(rank_model, "compose", with_fake_store), no_failures:
+        rank = Trainer(spec, grid)
     data = rank.data_of_step(1)
     with fake, rank.memory.counting():
         rank.new_loss().pipeline(data).run()

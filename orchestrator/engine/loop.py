@@ -82,7 +82,7 @@ class TrainLoop:
                     flags = self._step(saves, stragglers)
                     is_last = trainer.spec.ends_at(trainer.state)
                     self.is_leaving = is_last or flags.stop or flags.pause
-                    saves.maybe_save(flags)
+                    saves.maybe_save(flags, is_leaving=self.is_leaving)
                     if flags.stop or flags.pause:
                         return
                     saves.maybe_snapshot(flags)

@@ -52,10 +52,10 @@ class SaveSchedule:
         )
 
     @phase("save")
-    def maybe_save(self, flags: ControlFlags) -> None:
+    def maybe_save(self, flags: ControlFlags, *, is_leaving: bool) -> None:
+        """`is_leaving` is true if no step follows in this generation."""
         spec, state, checkpointer = self._trainer.spec, self._trainer.state, self._checkpointer
         every, is_last = spec.config.checkpoint.every_steps, spec.ends_at(state)
-        is_leaving = is_last or flags.stop or flags.pause
         # Without snapshots, a checkpoint is the only way to carry the state to the next plan.
         must_save = is_last or state.is_kept_best or (flags.pause and not self._snapshotter)
         is_scheduled = bool(every and state.step // every > self._saved_step // every)

@@ -5,13 +5,14 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.engine.guards.backup import StepBackup
 from orchestrator.engine.guards.compare import TOLERANCES, Comparison, home_ranks
 from orchestrator.engine.guards.devices import device_kind
 from orchestrator.engine.guards.replay import Computation, Replay
 from orchestrator.engine.guards.trace import Trace, Tracer
+from orchestrator.engine.rank_model import RankModel
 from orchestrator.protocol.guards import (
     GuardReport,
     Miscomputed,
@@ -20,9 +21,6 @@ from orchestrator.protocol.guards import (
     StateSpoiled,
 )
 from strategies.parallel.expert import find_experts
-
-if TYPE_CHECKING:
-    from orchestrator.engine.trainer import Trainer
 
 Compute = Callable[[int, Trace | None], Computation]
 """It runs the next step's passes with the given shift of the rows, and fills the trace."""
@@ -49,9 +47,9 @@ class StepGuard:
     It decides only from numbers that all ranks have gathered, so they all take the same path.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer, self._config = trainer, trainer.spec.config.guard
-        self._tracer, self._backup = Tracer(trainer.stages), StepBackup(trainer.stages)
+    def __init__(self, model: RankModel) -> None:
+        self._model, self._config = model, model.spec.config.guard
+        self._tracer, self._backup = Tracer(model.stages), StepBackup(model.stages)
         self._has_gradients, self._detailed_until = False, 0
         self.is_repeatable = True  # If false, the user's code gives a new result each time.
         self.reports: list[GuardReport] = []  # These describe the latest step.
@@ -65,10 +63,10 @@ class StepGuard:
 
         Raises `UntrustedState` if no result is right, or if earlier steps may have been wrong.
         """
-        step = self._trainer.state.step + 1
+        step = self._model.state.step + 1
         self.reports, self.has_passed_audit, self._has_gradients = [], False, False
         self._backup.save()
-        if self.is_repeatable and self._trainer.spec.audits_after(self._trainer.state):
+        if self.is_repeatable and self._model.spec.audits_after(self._model.state):
             return self._audit(step, self._new_replay(compute, targets))
         may_replay = self.is_repeatable and self._config.replay
         trace = Trace(is_detailed=step <= self._detailed_until) if may_replay else None
@@ -85,7 +83,7 @@ class StepGuard:
             return False
         if self._config.spikes == "off":
             return not math.isfinite(loss + norm)
-        return self._trainer.state.spike_window.is_spike(loss, norm)
+        return self._model.state.spike_window.is_spike(loss, norm)
 
     def _audit(self, step: int, replay: Replay) -> Verdict:
         if replay.reach_agreement():
@@ -114,14 +112,14 @@ class StepGuard:
         if self._config.spikes == "off" or not self._is_suspicious(result):
             return Verdict(result, skips_update=False)
         skips = self._config.spikes == "skip" or not math.isfinite(result.norm)
-        replayed, layout = bool(replay and self.is_repeatable), self._trainer.grid.layout
+        replayed, layout = bool(replay and self.is_repeatable), self._model.grid.layout
         moved = bool(replayed and replay and replay.shift and layout.dp > layout.ep)
         self.reports.append(Spike(step, result.losses["loss"], result.norm, skips, replayed, moved))
         return Verdict(result, skips)
 
     def _stop_replays_if_unrepeatable(self, step: int, replay: Replay) -> bool:
         """Returns whether the user's code, and not a GPU, is the likely cause of a disagreement."""
-        config = self._trainer.spec.config
+        config = self._model.spec.config
         keys = {
             "train.loss": config.train.loss,
             "model.factory": config.model.factory,
@@ -139,30 +137,30 @@ class StepGuard:
         return not self.is_repeatable
 
     def _new_replay(self, compute: Compute, targets: int) -> Replay:
-        trainer, kernels = self._trainer, self._trainer.fallback.kernels
-        tolerance = TOLERANCES[trainer.spec.config.train.precision]
-        gather = trainer.all_gather_scalars
-        (holds_experts,) = gather(any(map(find_experts, trainer.stages)))
-        comparison = Comparison(trainer.grid.layout, tolerance, targets, any(holds_experts), gather)
+        model, kernels = self._model, self._model.fallback.kernels
+        tolerance = TOLERANCES[model.spec.config.train.precision]
+        gather = model.all_gather_scalars
+        (holds_experts,) = gather(any(map(find_experts, model.stages)))
+        comparison = Comparison(model.grid.layout, tolerance, targets, any(holds_experts), gather)
         again = partial(self._compute_again, compute)
-        return Replay(trainer.grid, comparison, again, self._shift, is_compiled=kernels.compile)
+        return Replay(model.grid, comparison, again, self._shift, is_compiled=kernels.compile)
 
     def _shift(self) -> int:
         """Returns by how many replicas the rows move, or 0 if that would change their results."""
-        trainer, layout = self._trainer, self._trainer.grid.layout
+        model, layout = self._model, self._model.grid.layout
         shift = layout.ep if layout.dp > layout.ep else 1 % layout.dp
         # With dropout, each micro-batch has a seed, but CUDA's masks also depend on the GPU's size.
-        is_seeded = trainer.spec.kernels.has_dropout
-        kind = zlib.crc32(device_kind(trainer.grid.device).encode()) if is_seeded else 0
+        is_seeded = model.spec.kernels.has_dropout
+        kind = zlib.crc32(device_kind(model.grid.device).encode()) if is_seeded else 0
         is_random = not is_seeded and self._backup.has_drawn()
-        *traits, are_random = trainer.all_gather_scalars(self._backup.checksum(), kind, is_random)
+        *traits, are_random = model.all_gather_scalars(self._backup.checksum(), kind, is_random)
         homes = home_ranks(layout, shift)
         are_alike = all([values[home] for home in homes] == values for values in traits)
         return shift if are_alike and not any(are_random) else 0
 
     def _compute_again(self, compute: Compute, shift: int) -> Computation:
         if self._has_gradients:
-            self._trainer.optimizer.zero_grad()
+            self._model.optimizer.zero_grad()
             self._backup.restore()
         self._has_gradients = True
         return compute(shift, Trace(is_detailed=True))
