@@ -6,7 +6,9 @@ kind: RayJob
 metadata:
   name: orchestrator
 spec:
+  # The first line starts the driver again, up to 3 times, if it is killed. It then adopts the workers.
   entrypoint: >-
+    python -m orchestrator.commands.restart 3
     python -m orchestrator model.path=Qwen/Qwen3-8B data.path=s3://BUCKET/chat/
     data.seq_len=4096 train.global_batch=128 elastic.min_gpus=8 elastic.max_gpus=32
     run.dir=s3://BUCKET/runs/first

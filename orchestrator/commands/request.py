@@ -147,8 +147,8 @@ def _show_ending(kind: Kind, status: Status, display: Display, *, was_asked: boo
     if status.state == "dead":
         raise RunFailed(
             f"The driver of {name} has died, so nothing can {kind} the run. {kept} Any workers "
-            "that it left behind save and free their GPUs after elastic.orphan_timeout_s. To take "
-            f"them over, or to resume: {resume_command(status)}"
+            "that it left behind save their last step and free their GPUs by themselves. To take "
+            f"them over, or to resume from their save: {resume_command(status)}"
         )
     if status.state == "failed" and (was_asked or (kind == "save" and step < status.step)):
         reason = f"\n{status.detail}" if status.detail else ""

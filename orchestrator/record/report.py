@@ -21,7 +21,7 @@ from strategies import Layout
 MAX_RANKS, MAX_PLANS, MAX_EVENTS, MAX_MARKS = 8192, 100, 200, 300
 """These limit the ranks in node maps, the table rows and the chart marks. The latest are kept."""
 MAX_SAMPLES, MAX_SOURCES, MAX_CHARTED_SOURCES = 100, 100, 8
-MARKED_EVENTS = ("failure", "spike", "corruption")
+MARKED_EVENTS = ("failure", "spike", "corruption", "adopted")
 REFRESH_SECONDS = 10
 STALE_SECONDS, STALE_REFRESHES = 120, 4
 """A page that is older than both of these says that its driver may have died."""

@@ -93,6 +93,18 @@ class Timeline:
     def status(self) -> str:
         return self.ending.get("status") or ("running" if self.has_driver else "dead")
 
+    @property
+    def lost_drivers(self) -> int:
+        """Counts the drivers that began to train, and ended without a `finish` event."""
+        lost, has_begun = 0, False
+        for event in self.events:
+            if event["kind"] == "finish":
+                has_begun = False
+            elif event["kind"] in ("plan", "adopted"):
+                lost += has_begun and (event["kind"] == "adopted" or "since" in event)
+                has_begun = True
+        return lost + (has_begun and not self.has_driver)
+
     @cached_property
     def segments(self) -> list[PlanSegment]:
         plans, cause = [], "start"

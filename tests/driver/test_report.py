@@ -64,6 +64,18 @@ def test_the_timeline_splits_the_time_by_activity(tmp_path):
     }
 
 
+def test_the_report_counts_the_drivers_that_were_lost(tmp_path):
+    adopted = {"kind": "adopted", "time": 3.5, "step": 3, "detail": "This driver has taken over."}
+    stopped = {"kind": "finish", "time": 6.5, "step": 6, "status": "stopped"}
+    events = [plan(0, since=0), adopted, plan(4.5, 4), plan(5.5, 5, since=5), stopped]
+    events.append(plan(7, 6, since=6.6))
+    folder = write_run(tmp_path, [line(step, step) for step in range(1, 9)], events)
+    assert Timeline.of(folder).lost_drivers == 2
+    with opened(report_of(tmp_path)) as page:  # The last driver is dead too.
+        assert "3\nlost drivers" in page.locator(".tiles").inner_text()
+        assert page.locator("svg").first.locator(".mark.adopted").count() == 1
+
+
 def test_a_long_run_on_many_gpus_whose_names_are_markup(tmp_path):
     folder = RunFolder(tmp_path)
     folder.begin(load_config([f"run.dir={tmp_path}", "model.path=m" + MARKUP]))

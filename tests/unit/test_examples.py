@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from orchestrator.commands import restart
 from orchestrator.config.compose import compose_config
 
 FOLDER = Path(__file__).parents[2] / "examples/clusters"
@@ -13,7 +14,9 @@ FOLDER = Path(__file__).parents[2] / "examples/clusters"
 
 def test_the_ray_job_asks_for_as_many_gpus_as_its_cluster_may_have():
     spec = yaml.safe_load((FOLDER / "rayjob.yaml").read_text())["spec"]
-    config = compose_config(shlex.split(spec["entrypoint"])[3:], None, None, resuming=False)
+    words = shlex.split(spec["entrypoint"])
+    assert words[:7] == ["python", "-m", restart.__name__, "3", "python", "-m", "orchestrator"]
+    config = compose_config(words[7:], None, None, resuming=False)
     (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
     each = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert config.elastic.max_gpus == group["maxReplicas"] * each
