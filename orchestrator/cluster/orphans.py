@@ -1,4 +1,4 @@
-"""This module is what a worker and a snapshot store do when their lease expires: they save.
+"""This module is what a worker does when its lease expires: it saves.
 
 Ranks that are training stop after a step and write a checkpoint as usual, and rank 0 seals it. If
 they cannot, `JointSave` gathers the state from all workers and stores. Nothing here calls Ray, and
@@ -6,12 +6,12 @@ nothing waits for the rank's own thread without a limit, because that thread may
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator.cluster.lease import Expiry, LeaseTerms
 from orchestrator.protocol.guards import ChecksPassed, StateSpoiled
@@ -21,13 +21,12 @@ from orchestrator.protocol.unlogged import lines_of_metrics, lines_of_reports
 from orchestrator.state import drafts
 from orchestrator.state.checkpoint_dir import LocalCheckpointDir, make_folder
 from orchestrator.state.drafts import Seal
-from orchestrator.state.joint_save import STORE, WORKER, JointSave
+from orchestrator.state.joint_save import WORKER, JointSave
 from orchestrator.state.save_board import SaveBoard
 from orchestrator.state.snapshot_index import SnapshotManifest
 
-if TYPE_CHECKING:  # These import torch, or this module.
+if TYPE_CHECKING:  # These import torch.
     from orchestrator.cluster.runtime import WorkerRuntime
-    from orchestrator.cluster.snapshots.store import SnapshotStoreActor
     from orchestrator.engine.loop import TrainLoop
     from orchestrator.state.shards import TensorShard
 
@@ -147,31 +146,3 @@ def _interrupt(runtime: "WorkerRuntime") -> None:
 def _seal_as_spoiled(staging_dir: Path, step: int, seal: Seal) -> None:
     make_folder(staging_dir)
     drafts.write_seal(staging_dir, replace(seal, step=step, is_spoiled=True))
-
-
-class OrphanedStore:
-    def __init__(self, store: "SnapshotStoreActor") -> None:
-        self._store = store
-
-    def keep_checkpoints(self, terms: LeaseTerms) -> None:
-        """A store writes no checkpoint before its lease expires."""
-
-    def save(self, terms: LeaseTerms, expiry: Expiry) -> None:
-        if not (checkpoint_dir := terms.checkpoint_dir) or not self._store.chunks():
-            return
-        with SaveBoard(checkpoint_dir, terms.first_epoch, STORE) as board:
-            chunks = self._store.chunks()
-            recent = max(
-                (chunk.recent for chunk in chunks),
-                key=lambda steps: steps[-1]["step"] if steps else 0,
-            )
-            seal = Seal(terms.epoch, reason=expiry.reason, lines=lines_of_metrics(recent))
-            JointSave(checkpoint_dir, board, seal, chunks, self._read).run()
-
-    def _read(self, manifest: SnapshotManifest) -> Iterator["TensorShard"]:
-        from orchestrator.state.snapshot import Snapshot  # This imports torch.
-
-        def fetch(wanted: Sequence[Any]) -> list[Any]:
-            return self._store.read([(at.chunk, at.shard_index, slices) for at, slices in wanted])
-
-        return Snapshot(manifest, fetch).shards()

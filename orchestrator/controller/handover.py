@@ -7,16 +7,14 @@ the stored metrics.jsonl. The next driver reads all three, and logs each step on
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.event_log import EventLog
 from orchestrator.controller.from_folder import events_of_last_generation
+from orchestrator.controller.records import Adoption, ControllerRecord, Generation
 from orchestrator.controller.state import ControllerState
-from orchestrator.planner.plan import Plan
-from orchestrator.planner.shape import Workload
 from orchestrator.protocol.reports import CheckpointWritten, Report, StepFinished
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, identity_of_step
 from orchestrator.record.result import RunFailed
@@ -26,34 +24,6 @@ if TYPE_CHECKING:
 
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 30.0
 """Reports are acknowledged this often. On S3 that needs an upload of the logs."""
-
-
-class Generation(NamedTuple):
-    plan: Plan
-    workers: list[dict[str, Any]]  # These describe the ranks, as in the `plan` event.
-    attempt: str
-
-    def plan_for(self, work: Workload) -> Plan:
-        """Returns the plan, with the parity check that a recorded plan lacks."""
-        return _with_check(self.plan, work.unsupported_reason)
-
-
-@dataclass(frozen=True)
-class ControllerRecord:
-    state: str  # This is the JSON of the `ControllerState`.
-    generation: Generation | None
-    handled: int  # `state` includes the effects of this many of the generation's reports.
-    unstored: tuple[StepFinished, ...]  # These steps are logged, but may not have reached storage.
-
-
-class Adoption(NamedTuple):
-    """This is what a new driver has found on the cluster."""
-
-    record: ControllerRecord
-    epoch: int
-    pids: list[int]  # These are the process ids of the adopted workers.
-    is_generation_whole: bool  # This is true if every rank is alive, and has begun to train.
-    acknowledged: int  # Rank 0 no longer has this many of its first reports.
 
 
 class Handover:
@@ -70,7 +40,7 @@ class Handover:
         self._acknowledged_at = -inf
 
     def begin(self, generation: Generation) -> None:
-        self._generation = generation._replace(plan=_with_check(generation.plan, None))
+        self._generation = generation.without_check()
         self._findings_before = set()
         self._handled = self._handled_before_adoption = self._saved_at_adoption = 0
 
@@ -142,12 +112,3 @@ class Handover:
         with suppress(OSError, RunFailed):  # The disk is full, and the next checkpoint says so.
             folder.flush()
             uploads.add(upload_and_acknowledge)
-
-
-def _with_check(plan: Plan, check: Any) -> Plan:
-    """Replaces the workload's parity check, which holds a model and cannot be pickled."""
-    first, *others = (
-        replace(estimate, work=replace(estimate.work, unsupported_reason=check))
-        for estimate in (plan.estimate, *plan.runners_up)
-    )
-    return replace(plan, estimate=first, runners_up=tuple(others))

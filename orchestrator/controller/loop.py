@@ -20,7 +20,8 @@ from orchestrator.controller.checkpoints import CheckpointManager
 from orchestrator.controller.clock import Clock
 from orchestrator.controller.decide import decide
 from orchestrator.controller.event_log import EventLog
-from orchestrator.controller.handover import Adoption, Generation, Handover
+from orchestrator.controller.handover import Handover
+from orchestrator.controller.records import Adoption, Generation
 from orchestrator.controller.scaling import ScalingPolicy
 from orchestrator.controller.spike_log import SpikeLog
 from orchestrator.controller.state import ActivePlan, ControllerState, GiveUp
@@ -30,7 +31,7 @@ from orchestrator.planner.plan import Plan
 from orchestrator.planner.shape import Workload
 from orchestrator.protocol import guards, reports
 from orchestrator.protocol.spec import TrainSpec
-from orchestrator.protocol.worker import TrainRequest
+from orchestrator.protocol.worker import Failure, TrainRequest
 from orchestrator.record.claim import TakenOver
 from orchestrator.record.result import RunFailed
 from orchestrator.state.manifest import CorruptCheckpoint
@@ -210,19 +211,23 @@ class TrainController:
         for report in self._handover.unhandled(last_reports):
             self.handle(report)
         self.checkpoints.discard_attempt()
-        if failure and failure.corruption and self.checkpoints.is_damaged(failure.corruption):
-            self.handle(self.checkpoints.describe_damage(failure.corruption))
-            failure = None
-        if failure and failure.cause == "damaged_tokens":  # This does not count as a restart.
-            self.handle(events.TokensDamaged(failure))
-            failure = None
-        if failure and failure.cause == "damaged_snapshot":  # `_collect_snapshot` reports this.
+        if failure and self._handle_damage(failure):
             failure = None
         failure = self._scaling.links.diagnose(self.state, failure, self.handle)
         if failure:
             self._scaling.target = None
         self._check_stop()
         self.handle(events.GenerationStopped(failure))
+
+    def _handle_damage(self, failure: Failure) -> bool:
+        """Returns whether stored data was damaged. Such a failure does not count as a restart."""
+        if failure.corruption and self.checkpoints.is_damaged(failure.corruption):
+            self.handle(self.checkpoints.describe_damage(failure.corruption))
+        elif failure.cause == "damaged_tokens":
+            self.handle(events.TokensDamaged(failure))
+        else:
+            return failure.cause == "damaged_snapshot"  # `_collect_snapshot` reports this.
+        return True
 
     def _collect_snapshot(self, unreadable: SnapshotManifest | None = None) -> None:
         self._scaling.links.relay_state(self.state)

@@ -13,7 +13,7 @@ from orchestrator.cluster.nodes.synced_dir import SyncedDir
 from orchestrator.cluster.snapshots import recovery, relay
 from orchestrator.cluster.worker_group import WorkerGroup
 from orchestrator.cluster.worker_pool import PoolRecord, WorkerHandle, WorkerPool
-from orchestrator.controller.handover import ControllerRecord
+from orchestrator.controller.records import ControllerRecord
 from orchestrator.planner.hardware import Node
 from orchestrator.planner.plan import Plan
 from orchestrator.protocol.reports import Report

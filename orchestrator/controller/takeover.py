@@ -11,8 +11,8 @@ from orchestrator.cluster.worker import WorkerStatus
 from orchestrator.cluster.worker_group import RunningGeneration, WorkerGroup
 from orchestrator.cluster.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.common.format import numbered
-from orchestrator.controller.handover import Adoption
 from orchestrator.controller.ray_cluster import DriverRecord
+from orchestrator.controller.records import Adoption
 from orchestrator.controller.state import ControllerState
 from orchestrator.protocol.worker import Failure
 

@@ -7,7 +7,8 @@ from unittest.mock import Mock
 import pytest
 import ray
 
-from orchestrator.cluster import launcher, lease, orphans, ray_internals, run_files
+from orchestrator.cluster import launcher, lease, ray_internals, run_files
+from orchestrator.cluster.snapshots import orphaned
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.status import read_status
 from tests.support.drivers import wait_until
@@ -36,8 +37,8 @@ def test_actors_save_on_one_board_whichever_of_their_drivers_they_last_heard(
                 driver.retire(1)
             return driver._terms
 
-    monkeypatch.setattr(orphans, "JointSave", lambda _, board, *__: boards.append(board) or Mock())
-    store = orphans.OrphanedStore(Mock(chunks=lambda: [Mock(recent=[])]))
+    monkeypatch.setattr(orphaned, "JointSave", lambda _, board, *__: boards.append(board) or Mock())
+    store = orphaned.OrphanedStore(lambda: [Mock(recent=[])], Mock())
     for starts_new_actors in (True, False, False, True):
         store.save(terms_of_next_driver(starts_new_actors=starts_new_actors), lease.Expiry("test"))
     first, second, third, of_new_actors = (board.folder for board in boards)

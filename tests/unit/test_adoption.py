@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from orchestrator.controller import replan
-from orchestrator.controller.handover import Adoption
+from orchestrator.controller.records import Adoption
 from orchestrator.protocol.reports import CheckpointWritten, StepFinished
 from orchestrator.record import folder as run_folder
 from orchestrator.record.claim import TakenOver

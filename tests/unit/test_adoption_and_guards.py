@@ -8,7 +8,7 @@ import pytest
 from orchestrator.controller import replan
 from orchestrator.controller.drafts import publish_drafts
 from orchestrator.controller.from_folder import state_to_resume
-from orchestrator.controller.handover import Adoption
+from orchestrator.controller.records import Adoption
 from orchestrator.controller.spike_log import SpikeLog
 from orchestrator.protocol.guards import Miscomputed, Spike
 from orchestrator.protocol.reports import CheckpointWritten

@@ -15,8 +15,8 @@ from orchestrator.cluster.actors import START_SECONDS, results_by
 from orchestrator.cluster.heartbeats import Heartbeats
 from orchestrator.cluster.launcher import Launcher
 from orchestrator.cluster.lease import LeaseTerms
-from orchestrator.cluster.orphans import OrphanedStore
 from orchestrator.cluster.run_actor import RunActor
+from orchestrator.cluster.snapshots.orphaned import OrphanedStore
 from orchestrator.protocol.errors import SnapshotDamaged, SnapshotRefused
 from orchestrator.state.snapshot_checksums import block_checksums, is_intact
 from orchestrator.state.snapshot_index import (
@@ -50,7 +50,7 @@ class SnapshotStoreActor(RunActor):
         self._object_ids: dict[str, bytes] = {}
         self._damaged: set[str] = set()  # These chunks are no longer listed, and no longer read.
         self._unreported_damage: dict[str, tuple[int, str]] = {}
-        super().__init__(terms, OrphanedStore(self))
+        super().__init__(terms, OrphanedStore(self.chunks, self.read))
 
     def __repr__(self) -> str:
         return "Snapshot store"
