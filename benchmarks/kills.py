@@ -13,7 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 from benchmarks import contenders
@@ -36,7 +36,7 @@ def kill_each_minute(run: Contender, minutes: int) -> list[float]:
     return marks
 
 
-def undisturbed_rate(run: Contender, period: Period) -> float:
+def steps_per_second(run: Contender, period: Period) -> float:
     """Counts the steps that were made, because the next kill may undo the last ones."""
     made, _ = run.steps_between(*period)
     return len(made) / (period[1] - period[0])
@@ -58,13 +58,21 @@ def measure(name: str, root: Path, minutes: int) -> list[Any]:
             began, *ends = kill_each_minute(run, minutes)
     before = began - CALM_SECONDS, began
     calm = [period for end in ends if is_whole(run, period := (end - CALM_SECONDS, end))]
-    rate = fmean(undisturbed_rate(run, period) for period in calm or [before])
+    rate = fmean(steps_per_second(run, period) for period in calm or [before])
     made, kept = run.steps_between(began, ends[-1])
     reached = max(line["step"] for line in run.steps_between(*before)[0])
     new, expected = sum(line["step"] > reached for line in kept), rate * (ends[-1] - began)
+    share = f"{new / expected:.1%}"
+    if len(calm) > 1:
+        ratios = (
+            steps_per_second(run, (end - SECONDS_BETWEEN_FAULTS, end))
+            / steps_per_second(run, (start, end))
+            for start, end in calm
+        )
+        share += f" ± {stdev(ratios) / len(calm) ** 0.5:.1%}"  # This is the standard error.
     title = TITLES[name] + (f", saving every {every} steps" if every else "")
-    rates = f"{rate:.2f}", len(calm), f"{undisturbed_rate(run, before):.2f}"
-    return [title, f"{new / expected:.1%}", f"{new:,}", len(made) - new, *rates]
+    rates = f"{rate:.2f}", len(calm), f"{steps_per_second(run, before):.2f}"
+    return [title, share, f"{new:,}", len(made) - new, *rates]
 
 
 def main() -> None:

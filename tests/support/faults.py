@@ -59,6 +59,7 @@ class FaultInjector:
 
     def _start(self) -> None:
         self._filler.unlink(missing_ok=True)  # A command is refused on a full disk.
+        self.started_at = time.time()
         if isinstance(self.cluster, HostCluster):
             command = self.cluster.driver(self.folder, *self._overrides)
         else:
@@ -122,10 +123,6 @@ class FaultInjector:
         if steps[0]["time"] < max(turns, default=0):
             return "recovery"
         return "save" if self._staging_dirs() else "step"
-
-    @property
-    def started_at(self) -> float:
-        return psutil.Process(self.run.process.pid).create_time()
 
     @property
     def undetected_damage(self) -> int:
