@@ -7,7 +7,6 @@ linear near 0, and allows the negative values that a custom loss may have.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -15,10 +14,9 @@ WINDOW_STEPS, MIN_STEPS = 128, 3
 LOSS_LEVEL_STEPS = 8
 """The usual loss is the mean of only this many steps, because the loss may be falling steeply."""
 DEVIATIONS = 8  # A spike is at least this many standard deviations above the usual value.
-MEAN_GAP = 2 / math.sqrt(math.pi)  # Two normal samples are on average this many deviations apart.
 MIN_LOSS_RISE, MIN_NORM_RISE = math.log(1.2), math.log(16)
-"""A spike is also at least this far above it. With small batches, a healthy run has single
-steps whose norm is ten times the usual one."""
+"""A spike is also at least this far above the usual value. With small batches, a healthy run has
+single steps whose norm is ten times the usual one."""
 SHORT_WINDOW_MARGIN = 8  # This is divided by the window's length, and added to the margin.
 MAX_MARGIN = math.log(1000)  # Without this, one spike in a short window would hide all others.
 MAX_STREAK = 3  # After this many spikes in a row, their level is the new normal.
@@ -71,7 +69,7 @@ def _limit(values: Sequence[float], level_steps: int, min_rise: float) -> float:
     """
     if (count := len(values)) < MIN_STEPS:
         return math.inf
-    deviation = fmean([abs(a - b) for a, b in pairwise(values)]) / MEAN_GAP
+    deviation = math.dist(values[1:], values[:-1]) / math.sqrt(2 * (count - 1))
     margin = max(DEVIATIONS * deviation, min_rise) + SHORT_WINDOW_MARGIN / count
     return fmean(values[-level_steps:]) + min(margin, MAX_MARGIN)
 

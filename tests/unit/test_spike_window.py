@@ -48,6 +48,12 @@ def test_a_spike_is_found_while_the_loss_falls_steeply(index):
     assert spikes_in(steps)[0] == [index]
 
 
+def test_harder_batches_that_come_now_and_then_are_no_spikes():
+    steps = noisy(2000, loss=0.02, spread=0.3)
+    steps[::20] = noisy(100, loss=0.5, spread=0.1)
+    assert spikes_in(steps)[0] == []
+
+
 def test_a_fall_is_no_spike_and_a_step_without_targets_does_not_count():
     window = spikes_in(noisy(200))[1]
     assert not window.is_spike(0.1, 0.01) and window.after(0.0, 0.0) == window
