@@ -3,17 +3,19 @@
 Each contender trains the `tiny` Llama on 4 workers, on its own cluster of 2 nodes. The share is the
 number of steps that were kept, divided by the number that an undisturbed run would have made. A
 shared machine's speed drifts, so the undisturbed rate is measured in the last seconds of every
-minute, when all workers are back. As a check, it is also measured before the first kill.
+minute, when all workers are back. That would hide a lasting slowdown, so the table also has the
+rate before the first kill, which the best of the later rates should reach.
 """
 
 import argparse
+import math
 import os
 import random
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
 from benchmarks import contenders
@@ -55,24 +57,23 @@ def measure(name: str, root: Path, minutes: int) -> list[Any]:
         with run.training(cluster):
             run.wait_for_all_workers(SETTLING_STEPS)
             time.sleep(CALM_SECONDS)
-            began, *ends = kill_each_minute(run, minutes)
-    before = began - CALM_SECONDS, began
-    calm = [period for end in ends if is_whole(run, period := (end - CALM_SECONDS, end))]
-    rate = fmean(steps_per_second(run, period) for period in calm or [before])
-    made, kept = run.steps_between(began, ends[-1])
+            marks = kill_each_minute(run, minutes)
+    before = marks[0] - CALM_SECONDS, marks[0]
     reached = max(line["step"] for line in run.steps_between(*before)[0])
-    new, expected = sum(line["step"] > reached for line in kept), rate * (ends[-1] - began)
-    share = f"{new / expected:.1%}"
-    if len(calm) > 1:
-        ratios = (
-            steps_per_second(run, (end - SECONDS_BETWEEN_FAULTS, end))
-            / steps_per_second(run, (start, end))
-            for start, end in calm
-        )
-        share += f" ± {stdev(ratios) / len(calm) ** 0.5:.1%}"  # This is the standard error.
+    steps = [run.steps_between(*minute) for minute in pairwise(marks)]
+    kept = [sum(line["step"] > reached for line in lines) for _, lines in steps]
+    redone = sum(len(made) for made, _ in steps) - sum(kept)
+    calm = [(end - CALM_SECONDS, end) for end in marks[1:]]
+    # A minute whose recovery was late has too low a rate, which raises that contender's share.
+    late = sum(not is_whole(run, period) for period in calm)
+    rates = [steps_per_second(run, period) for period in calm]
+    expected = [rate * SECONDS_BETWEEN_FAULTS for rate in rates]
+    share = sum(kept) / sum(expected)
+    residuals = (k - share * e for k, e in zip(kept, expected, strict=True))
+    error = math.hypot(*residuals) / sum(expected)
     title = TITLES[name] + (f", saving every {every} steps" if every else "")
-    rates = f"{rate:.2f}", len(calm), f"{steps_per_second(run, before):.2f}"
-    return [title, share, f"{new:,}", len(made) - new, *rates]
+    speeds = f"{min(rates):.1f} to {max(rates):.1f}", f"{steps_per_second(run, before):.1f}"
+    return [title, f"{share:.1%} ± {error:.1%}", f"{sum(kept):,}", redone, late, *speeds]
 
 
 def main() -> None:
@@ -84,8 +85,8 @@ def main() -> None:
     contenders.add_choice(parser)
     args = parser.parse_args()
     names = contenders.that_can_run(args.only)
-    header = ["", "Share", "Steps kept", "Redone", "Undisturbed steps/s", "Minutes with that rate"]
-    header += ["Steps/s before the kills"]
+    header = ["", "Share ± standard error", "Steps kept", "Redone", "Late recoveries"]
+    header += ["Undisturbed steps/s", "Before the kills"]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         if args.forked:
             os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
