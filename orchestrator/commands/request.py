@@ -146,9 +146,9 @@ def _show_ending(kind: Kind, status: Status, display: Display, *, was_asked: boo
     kept = f"Its last checkpoint has step {step:,}." if step else "It has no checkpoint."
     if status.state == "dead":
         raise RunFailed(
-            f"The driver of {name} has died, so nothing can {kind} the run. {kept} Any workers "
-            "that it left behind save their last step and free their GPUs by themselves. To take "
-            f"them over, or to resume from their save: {resume_command(status)}"
+            f"The driver of {name} has died, so nothing can {kind} the run. {kept} Its workers "
+            "may still be training, or may have saved a later step. They free their GPUs by "
+            f"themselves. To go on from their last step: {resume_command(status)}"
         )
     if status.state == "failed" and (was_asked or (kind == "save" and step < status.step)):
         reason = f"\n{status.detail}" if status.detail else ""

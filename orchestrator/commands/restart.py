@@ -4,6 +4,7 @@
 It runs on the cluster, so it works after `submit` itself has returned.
 """
 
+import argparse
 import signal
 import subprocess
 import sys
@@ -31,11 +32,15 @@ def run_with_restarts(command: Sequence[str], limit: int) -> int:
         restarts = 1 if time.monotonic() - started > STEADY_SECONDS else restarts + 1
         problem = f"The driver was ended by signal {-status} ({signal.strsignal(-status)})."
         if restarts > limit:
-            print(f"Error: {problem} elastic.max_restarts={limit} allows no more restarts.")
+            print(f"Error: {problem} The limit of {limit} restarts has been reached.")
             return EXIT_SIGNAL_BASE - status
         print(f"{problem} It is started again (restart {restarts} of {limit}).", flush=True)
     return EXIT_SIGNAL_BASE + stops[0]
 
 
 if __name__ == "__main__":
-    sys.exit(run_with_restarts(sys.argv[2:], int(sys.argv[1])))
+    parser = argparse.ArgumentParser(description="Starts a command again if it is killed.")
+    parser.add_argument("limit", type=int, help="the most restarts")
+    parser.add_argument("command", nargs=argparse.PARSER)
+    args = parser.parse_args()
+    sys.exit(run_with_restarts(args.command, args.limit))

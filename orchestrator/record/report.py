@@ -99,7 +99,8 @@ def _marks(timeline: Timeline) -> list[tuple[str, int, str]]:
         for segment in timeline.segments[1:]
         if segment.cause != "failure"
     ]
-    return sorted(marks, key=lambda mark: mark[1])
+    # Of the marks at one step, a failure is drawn last, so that no other hides it.
+    return sorted(marks, key=lambda mark: (mark[1], mark[0] == "failure"))
 
 
 def _maps(timeline: Timeline) -> dict[int, dict[tuple[str, str], list[Line]]]:

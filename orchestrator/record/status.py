@@ -102,7 +102,7 @@ def read_status(folder: Path) -> Status | None:
         loss=last.get("loss"),
         layout=layout,
         checkpoint_step=saved.get("step"),
-        checkpoint=saved.get("path"),
+        checkpoint=saved.get("path") and _present_path(folder, saved["path"]),
         seconds_left=pace * max(steps - step, 0) if pace and steps else None,
         step_time=last.get("time"),
         detail=detail and hide_secrets(detail),
@@ -154,6 +154,12 @@ def _last_checkpoint(folder: Path) -> Line:
     # A restore or a rollback may have gone back from a checkpoint that is damaged or in doubt.
     saves = (e for e in chain([last], found) if e["kind"] == "checkpoint")
     return next((save for save in saves if save["step"] == last["step"]), last)
+
+
+def _present_path(folder: Path, logged: str) -> str:
+    """Returns the path of a checkpoint, which has changed if the run was moved or copied."""
+    own = folder / "checkpoints" / Path(logged).name
+    return str(own) if str(own) == logged or own.exists() else logged
 
 
 def _step_seconds(recent: list[Line], events: list[Line]) -> float | None:

@@ -109,7 +109,7 @@ class Timeline:
     def segments(self) -> list[PlanSegment]:
         plans, cause = [], "start"
         next_cause = {"plan": "resize", "failure": "failure", "finish": "start"}
-        next_cause |= dict.fromkeys(("rollback", "gpu_left_out"), "failure")
+        next_cause |= dict.fromkeys(("rollback", "gpu_left_out", "damaged"), "failure")
         for event in self.events:
             if event["kind"] == "plan":  # A driver's first plan has its start time in `since`.
                 plans.append((event, "start" if "since" in event else cause))

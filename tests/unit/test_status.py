@@ -166,6 +166,7 @@ def test_released_runs(release, capsys):
     finish, last = (read_lines(folder / name)[-1] for name in ("events.jsonl", "metrics.jsonl"))
     assert (found.state, found.loss) == (finish["status"], last["loss"])
     assert found.step == found.checkpoint_step == 2
+    assert found.checkpoint == str(folder / "checkpoints/step-00000002")  # It was made elsewhere.
     assert bool(found.layout) == (folder / "plan.json").exists()
     assert main(["status", f"run.dir={folder}"]) == main(["stop", f"run.dir={folder}"]) == 0
     assert "had ended already" in capsys.readouterr().out and files_of(folder) == before
