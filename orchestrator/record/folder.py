@@ -25,7 +25,7 @@ from orchestrator.config.values import Values, with_overrides
 from orchestrator.record.claim import Claims, TakenOver
 from orchestrator.record.location import check_new_run_dir, check_nothing_is_overwritten
 from orchestrator.record.logs import EVENTS, METRICS, SAMPLES, Line, append_line, read_lines
-from orchestrator.record.publish import publish, write_atomically
+from orchestrator.record.publish import has_text, publish, write_atomically
 from orchestrator.record.remote import RECORDS, RemoteRunDir
 from orchestrator.record.result import RunFailed
 from strategies import UserError
@@ -154,10 +154,17 @@ class RunFolder:
             )
 
     def begin(self, config: Config) -> None:
-        """Saves the config and run.json, which makes the folder a run that can be resumed."""
+        """Saves the config and run.json, which makes the folder a run that can be resumed.
+
+        An unchanged file is not written again, so a driver can adopt a run whose disk is full.
+        """
         config = with_overrides(config, self.path_overrides)
-        self.replace(SAVED_CONFIG, saved.config_text(config))
-        self.replace(RUN_MARKER, saved.metadata_text(self.metadata))
+        for name, text in (
+            (SAVED_CONFIG, saved.config_text(config)),
+            (RUN_MARKER, saved.metadata_text(self.metadata)),
+        ):
+            if not has_text(self.path / name, text):
+                self.replace(name, text)
         self.saved_config = config
 
     def reclaim(self) -> None:

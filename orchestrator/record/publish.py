@@ -21,6 +21,11 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def has_text(path: Path, text: str) -> bool:
+    """Returns whether `write_atomically` would leave the file as it is."""
+    return path.is_file() and path.read_bytes() == (text.rstrip("\n") + "\n").encode()
+
+
 def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     """Returns the files of an earlier export that must be removed before the new ones arrive.
 

@@ -202,6 +202,22 @@ def test_steps_that_never_reached_the_disk_are_logged_by_the_next_driver(tmp_pat
     assert logged_steps(run) == list(range(1, STEPS + 1))
 
 
+def test_a_driver_adopts_the_workers_while_the_disk_is_full(tmp_path, monkeypatch):
+    def unless_full(write, *args):
+        if run.cluster.step < 10:
+            raise OSError(errno.ENOSPC, "No space left")
+        write(*args)
+
+    run = new_run(tmp_path)
+    run.cluster.before_step(3, die)
+    run_until_killed(run)
+    for name in ("append_line", "write_atomically"):
+        monkeypatch.setattr(run_folder, name, partial(unless_full, getattr(run_folder, name)))
+    run_next_driver(run)
+    assert run.events("adopted", "phase") == ["training"] and len(run.plans) == 1
+    assert logged_steps(run) == list(range(1, STEPS + 1))
+
+
 def test_the_record_holds_only_the_steps_since_the_last_acknowledgement(tmp_path):
     run = new_run(tmp_path)
     run.cluster.before_step(12, die)
