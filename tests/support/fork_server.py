@@ -164,7 +164,10 @@ def _serve(listener):
                 if not (pid := os.fork()):
                     for other in (listener, connection, *(fork.connection for fork in forks)):
                         other.close()
-                    join(proxy)  # The proxy may be on one of the tests' hosts.
+                    try:
+                        join(proxy)  # The proxy may be on one of the tests' hosts.
+                    except OSError:  # It has died, and this fork must not go on as a server.
+                        os._exit(1)
                     return streams, *request
                 forks.append(Fork(pid, proxy, parent, connection))
                 connection.sendall(b"%10d" % pid)
