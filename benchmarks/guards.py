@@ -101,7 +101,7 @@ def cost(folder: Path, rounds: int) -> Iterator[list[str]]:
 
 
 def _undisturbed(grid: ParallelDims, spec: TrainSpec) -> tuple[list[Any], int, int, float]:
-    """Returns the metrics, the reports, the audits and the largest share of a tolerance in use."""
+    """Returns the metrics, the reports, the comparisons and the largest share of a tolerance."""
     trainer, agree, shares = started(grid, spec), Comparison.agree, []
 
     def measure(comparison: Comparison, a: Outcome, b: Outcome) -> bool:
@@ -205,7 +205,7 @@ def main() -> None:
             print_table("The guards' cost on 2 ranks", header, cost(folder, args.rounds))
         if "alarms" in args.parts:
             header = ["Data", "Rows", "Family", "Precision", "Added rounding", "Last 100 losses"]
-            header += ["Spikes", "Audits", "Tolerance used"]
+            header += ["Spikes", "Comparisons", "Tolerance used"]
             title = f"Undisturbed runs of {args.steps:,} steps"
             print_table(title, header, alarms(folder, args.steps))
         if "faults" in args.parts:

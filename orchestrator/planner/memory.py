@@ -60,7 +60,8 @@ class MemoryModel:
     @cached_property
     def utilization(self) -> Array:
         """Returns the used fraction of the GPU, the host or the disk, whichever is highest."""
-        off_gpu = np.maximum(self.host / self._node.host_memory, self.disk / self.layouts.work.disk)
+        free_disk = max(self.layouts.work.disk, 1)  # A full disk has no bytes to divide by.
+        off_gpu = np.maximum(self.host / self._node.host_memory, self.disk / free_disk)
         return np.maximum(self.peak / self._node.gpu_memory, off_gpu)
 
     @cached_property

@@ -224,3 +224,9 @@ def test_ep_divides_the_replicas_and_the_experts():
 def test_hsdp_shards_inside_a_node():
     plan = choose(WORK, virtual(3, 3, 3, 3), preset("hsdp"))
     assert (plan.layout.dp, plan.layout.shard) == (12, 3)
+
+
+def test_a_full_disk_does_not_matter_without_offload():
+    nodes = virtual(2, 2)
+    plan = choose(replace(WORK, disk=0), nodes, AUTO)
+    assert plan.layout == choose(WORK, nodes, AUTO).layout
