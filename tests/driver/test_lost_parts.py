@@ -8,9 +8,10 @@ import pytest
 import ray
 
 from orchestrator.cluster import launcher, lease, ray_internals, run_files
-from orchestrator.cluster.snapshots import orphaned
+from orchestrator.cluster.snapshots import orphaned, reader
 from orchestrator.record.folder import RunFolder
 from orchestrator.record.status import read_status
+from orchestrator.state.snapshot_index import ShardLocation
 from tests.support.drivers import wait_until
 from tests.support.fake_cluster import FakeRun
 
@@ -85,3 +86,19 @@ def test_the_logs_of_a_node_are_not_waited_for_once_it_is_lost(tmp_path, monkeyp
     collector.collect(tmp_path, ["a", "b"])
     collector.collect(tmp_path)
     assert (tmp_path / "a").read_text() == "last words" and 0 < sum(waited) < 1
+
+
+@pytest.mark.parametrize("broken_calls", [1, 2])
+def test_a_read_on_a_broken_connection_is_repeated_once(monkeypatch, broken_calls):
+    broken = ray.exceptions.ActorUnavailableError("Connection reset by peer", None)
+    monkeypatch.setattr(ray, "get", Mock(side_effect=[broken] * broken_calls + [["array"]]))
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=str))
+    monkeypatch.setattr(reader, "finished", lambda calls, _: list(calls))
+    store, wanted = Mock(), [(ShardLocation("far", "chunk", 0), (slice(0, 4),))]
+    arrays = reader.fetch({"far": store}, lambda: False, wanted)
+    if broken_calls == 1:
+        assert list(arrays) == ["array"]
+    else:
+        with pytest.raises(ray.exceptions.ActorUnavailableError):
+            list(arrays)
+    assert store.read.remote.call_count == 2

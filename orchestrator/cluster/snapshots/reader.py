@@ -2,10 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import ray
+from ray.exceptions import ActorUnavailableError
 
 from orchestrator.cluster import ray_internals
 from orchestrator.cluster.actors import finished
@@ -42,7 +44,7 @@ def fetch(actors: dict[str, Any], cancelled: Callable[[], bool], wanted: Wanted)
 def _map_chunks(
     actor: Any, names: set[str], cancelled: Callable[[], bool]
 ) -> dict[str, tuple[Arrays, Checksums]]:
-    (located,) = _answers({"store": actor.locate.remote(names)}, cancelled).values()
+    located = _Call(actor.locate, names).answer(cancelled)
     return {
         name: (payload[1], checksums)
         for name, (object_id, checksums) in located.items()
@@ -52,18 +54,18 @@ def _map_chunks(
 
 def _read(actors: dict[str, Any], wanted: Wanted, cancelled: Callable[[], bool]) -> Iterator[Any]:
     """Keeps a few small reads under way, so the stores send while the caller loads."""
-    reads: deque[tuple[Wanted, dict[str, Any]]] = deque()
+    reads: deque[tuple[Wanted, dict[str, _Call]]] = deque()
 
     def oldest_read() -> Arrays:
         group, calls = reads.popleft()
-        answers = {node: iter(arrays) for node, arrays in _answers(calls, cancelled).items()}
+        answers = {node: iter(call.answer(cancelled)) for node, call in calls.items()}
         return [next(answers[at.owner]) for at, _ in group]
 
     for group in _in_groups(wanted):
         requests = defaultdict(list)
         for at, slices in group:
             requests[at.owner].append((at.chunk, at.shard_index, slices))
-        reads.append((group, {node: actors[node].read.remote(requests[node]) for node in requests}))
+        reads.append((group, {node: _Call(actors[node].read, requests[node]) for node in requests}))
         if len(reads) == READS_AHEAD:
             yield from oldest_read()
     while reads:
@@ -79,8 +81,23 @@ def _in_groups(wanted: Wanted) -> Iterator[Wanted]:
             start, elements = end, 0
 
 
-def _answers(calls: dict[str, Any], cancelled: Callable[[], bool]) -> dict[str, Any]:
-    while len(finished(calls, POLL_SECONDS)) < len(calls):
+class _Call:
+    """This is a call that only reads from a store, so it is safe to repeat. It is sent at once."""
+
+    def __init__(self, method: Any, *args: Any) -> None:
+        self._send = partial(method.remote, *args)
+        self._sent = self._send()
+
+    def answer(self, cancelled: Callable[[], bool]) -> Any:
+        try:
+            return _wait_for(self._sent, cancelled)
+        except ActorUnavailableError:
+            # A connection that broke while a link was cut fails only at its next use.
+            return _wait_for(self._send(), cancelled)
+
+
+def _wait_for(call: Any, cancelled: Callable[[], bool]) -> Any:
+    while not finished({0: call}, POLL_SECONDS):
         if cancelled():
             raise GenerationCancelled
-    return dict(zip(calls, ray.get(list(calls.values())), strict=True))
+    return ray.get(call)
