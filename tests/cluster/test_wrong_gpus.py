@@ -56,7 +56,10 @@ def test_wrong_numbers_are_blamed_on_their_gpus_and_leave_no_trace(cluster, star
 
     paused, rolled_back = events(folder, "restore")
     assert paused["source"] == "memory"
-    assert (rolled_back["source"], rolled_back["step"]) == ("checkpoint", 12)
+    # Snapshots are taken by the clock, so the latest may be from before the last good step.
+    good_states = [("checkpoint", 12), *(("memory", step) for step in range(8, 13))]
+    assert (rolled_back["source"], rolled_back["step"]) in good_states
+    assert [event["good_step"] for event in events(folder, "rollback")] == [12]
     saved = LocalCheckpointDir.at(str(folder / "checkpoints")).list_complete()
     assert list(map(step_of, saved)) == [STEPS]
 
