@@ -159,13 +159,17 @@ class RunFolder:
         An unchanged file is not written again, so a driver can adopt a run whose disk is full.
         """
         config = with_overrides(config, self.path_overrides)
-        for name, text in (
-            (SAVED_CONFIG, saved.config_text(config)),
-            (RUN_MARKER, saved.metadata_text(self.metadata)),
-        ):
-            if not has_text(self.path / name, text):
+        for name, make_text in self._defining_files(config).items():
+            if not has_text(self.path / name, text := make_text()):
                 self.replace(name, text)
         self.saved_config = config
+
+    def _defining_files(self, config: Config) -> dict[str, Callable[[], str]]:
+        """Maps each file that makes the folder a run to a function that returns its text."""
+        return {
+            SAVED_CONFIG: partial(saved.config_text, config),
+            RUN_MARKER: partial(saved.metadata_text, self.metadata),
+        }
 
     def reclaim(self) -> None:
         """Makes the driver's folder again if it was moved or removed. See `Claims.renew`."""
@@ -173,12 +177,9 @@ class RunFolder:
             self.fence()
             self._claims.renew(self.run_id)
             if self._claims and self.saved_config:
-                for name, text in (
-                    (SAVED_CONFIG, partial(saved.config_text, self.saved_config)),
-                    (RUN_MARKER, partial(saved.metadata_text, self.metadata)),
-                ):
+                for name, make_text in self._defining_files(self.saved_config).items():
                     if not (self.path / name).exists():
-                        write_atomically(self.path / name, text())
+                        write_atomically(self.path / name, make_text())
                         self._was_restored = True
 
     def check_not_taken_over(self) -> None:
