@@ -9,11 +9,9 @@ rate before the first kill, which the best of the later rates should reach.
 
 import argparse
 import math
-import os
 import random
 import tempfile
 import time
-from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,6 @@ from typing import Any
 from benchmarks import contenders
 from benchmarks.contenders import SECONDS_BETWEEN_FAULTS, TITLES, WORKERS, Contender
 from benchmarks.harness import print_table
-from tests.support import fork_server
 
 SETTLING_STEPS, CALM_SECONDS = 30, 20
 Period = tuple[float, float]
@@ -79,18 +76,12 @@ def measure(name: str, root: Path, minutes: int) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=20)
-    parser.add_argument(
-        "--forked", action="store_true", help="fork new workers from one that has imported torch"
-    )
     contenders.add_choice(parser)
     args = parser.parse_args()
     names = contenders.that_can_run(args.only)
     header = ["", "Share ± standard error", "Steps kept", "Redone", "Late recoveries"]
     header += ["Undisturbed steps/s", "Before the kills"]
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        if args.forked:
-            os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP's threads do not survive a fork.
-            stack.enter_context(fork_server.serving())
+    with tempfile.TemporaryDirectory() as folder:
         rows = (measure(name, Path(folder), args.minutes) for name in names)
         print_table(f"A kill a minute for {args.minutes} minutes", header, rows)
 
